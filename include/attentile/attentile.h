@@ -1,0 +1,202 @@
+/* attentile's C API. Each operator has a problem (shapes and options), a plan made from it once,
+ * and a run that takes the tensors. A run never throws, prints, aborts, allocates or waits for the
+ * device. Plans are immutable, so threads and streams may share one. See docs/c-api.md.
+ *
+ * Structs that begin with `struct_size` only ever grow at the end. Fill them through their init
+ * function, and a program keeps working with every later release. */
+#ifndef ATTENTILE_ATTENTILE_H_
+#define ATTENTILE_ATTENTILE_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define ATTENTILE_API __attribute__((visibility("default")))
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef enum attentile_status {
+  ATTENTILE_SUCCESS = 0,
+  ATTENTILE_INVALID_ARGUMENT = 1, /* wrong on every back end */
+  ATTENTILE_UNSUPPORTED = 2,      /* valid, but this back end, build or card cannot serve it */
+  ATTENTILE_RUNTIME_ERROR = 3     /* CUDA failed, or memory ran out */
+} attentile_status;
+
+typedef enum attentile_dtype {
+  ATTENTILE_DTYPE_NONE = 0,
+  ATTENTILE_DTYPE_BF16 = 1,
+  ATTENTILE_DTYPE_FP16 = 2,
+  ATTENTILE_DTYPE_FP32 = 3,
+  ATTENTILE_DTYPE_BOOL = 4 /* one byte; nonzero is true */
+} attentile_dtype;
+
+typedef enum attentile_backend {
+  ATTENTILE_BACKEND_AUTO = 0, /* the ATTENTILE_BACKEND variable if set, else by device */
+  ATTENTILE_BACKEND_CPU = 1,
+  ATTENTILE_BACKEND_HOPPER = 2,
+  ATTENTILE_BACKEND_EMULATED_HOPPER = 3 /* development builds only; takes host memory */
+} attentile_backend;
+
+/* A device is a CUDA ordinal, or this. */
+enum { ATTENTILE_DEVICE_CPU = -1 };
+
+/* Where query i of M sits among N keys: at i + N - M, or at i. */
+typedef enum attentile_align {
+  ATTENTILE_ALIGN_BOTTOM_RIGHT = 0,
+  ATTENTILE_ALIGN_TOP_LEFT = 1
+} attentile_align;
+
+/* Bits of `optional_inputs`: the tensors that every run of the plan passes. */
+enum {
+  ATTENTILE_INPUT_CU_SEQLENS_Q = 1 << 0,
+  ATTENTILE_INPUT_CU_SEQLENS_K = 1 << 1,
+  ATTENTILE_INPUT_SEQLENS_Q = 1 << 2,
+  ATTENTILE_INPUT_SEQLENS_K = 1 << 3,
+  ATTENTILE_INPUT_SINKS = 1 << 4,
+  ATTENTILE_INPUT_ALIBI_SLOPES = 1 << 5,
+  ATTENTILE_INPUT_KEY_MASK = 1 << 6,
+  ATTENTILE_INPUT_KEY_BIAS = 1 << 7
+};
+
+/* Bits that a GPU run sets in the caller's error flag. The sequence at fault counts as empty. */
+enum {
+  ATTENTILE_ERROR_CU_SEQLENS_Q = 1 << 0,
+  ATTENTILE_ERROR_SEQLENS_Q = 1 << 1,
+  ATTENTILE_ERROR_MAX_SEQLEN_Q = 1 << 2,
+  ATTENTILE_ERROR_CU_SEQLENS_K = 1 << 3,
+  ATTENTILE_ERROR_SEQLENS_K = 1 << 4,
+  ATTENTILE_ERROR_MAX_SEQLEN_K = 1 << 5
+};
+
+/* Strides count elements and are never negative. An axis that a tensor lacks has its stride
+ * ignored: `batch` of a packed tensor, for one. The remaining axis is contiguous. */
+typedef struct attentile_strides {
+  int64_t batch, token, head;
+} attentile_strides;
+
+typedef struct attentile_input {
+  const void* data;
+  attentile_strides strides;
+} attentile_input;
+
+typedef struct attentile_output {
+  void* data;
+  attentile_strides strides;
+} attentile_output;
+
+/* Calls task(argument, i) once for each i in [0, count), on any threads, and then returns. */
+typedef void (*attentile_parallel_for)(void* context, int32_t count,
+                                       void (*task)(void* argument, int32_t index), void* argument);
+
+/* Where a run executes. A null pointer means CUDA's default stream, or the calling thread. */
+typedef struct attentile_stream {
+  void* cuda_stream;
+  attentile_parallel_for parallel_for;
+  void* parallel_context;
+} attentile_stream;
+
+typedef struct attentile_attention_problem {
+  size_t struct_size;
+  attentile_backend backend;
+  int32_t device;      /* default: ATTENTILE_DEVICE_CPU */
+  int32_t cpu_threads; /* how many tasks a CPU run hands to parallel_for at most; default 1 */
+  int32_t sm_margin;   /* multiprocessors left free for other kernels */
+
+  attentile_dtype dtype; /* of q, k, v and out */
+  uint32_t optional_inputs;
+  int64_t batch;
+  int64_t q_tokens; /* of each sequence, or of all together with cu_seqlens_q */
+  int64_t k_tokens; /* likewise */
+  int64_t q_heads;
+  int64_t k_heads;
+  int64_t head_dim;     /* of q and k */
+  int64_t value_dim;    /* of v and out */
+  int64_t max_seqlen_q; /* a bound on the lengths in use, which guides tiling; default -1: none */
+  int64_t max_seqlen_k;
+
+  int32_t causal;
+  attentile_align align;
+  int64_t window_left; /* keys visible on each side of the query's own; default -1: all */
+  int64_t window_right;
+  int64_t chunk;    /* a query sees only its own run of this many positions; 0: off */
+  int64_t q_offset; /* added to the positions that masks and ALiBi see */
+  int64_t k_offset;
+
+  int32_t has_scale; /* 0: 1 / sqrt(head_dim) */
+  float scale;
+  float softcap; /* 0: off */
+
+  attentile_dtype mask_dtype; /* NONE; BOOL, where true is visible; FP32 or `dtype`, added */
+  int64_t mask_batch;         /* the mask's extents: each 1 (shared) or the problem's own */
+  int64_t mask_heads;
+  int64_t mask_tokens;
+} attentile_attention_problem;
+
+typedef struct attentile_attention_tensors {
+  size_t struct_size;
+  attentile_input q;            /* [batch, q_tokens, q_heads, head_dim] */
+  attentile_input k;            /* [batch, k_tokens, k_heads, head_dim] */
+  attentile_input v;            /* [batch, k_tokens, k_heads, value_dim] */
+  attentile_output out;         /* [batch, q_tokens, q_heads, value_dim] */
+  attentile_output lse;         /* FP32 [batch, q_tokens, q_heads], any strides; may be null */
+  const int32_t* cu_seqlens_q;  /* [batch + 1] */
+  const int32_t* cu_seqlens_k;  /* [batch + 1] */
+  const int32_t* seqlens_q;     /* [batch] */
+  const int32_t* seqlens_k;     /* [batch] */
+  const float* sinks;           /* [q_heads] */
+  attentile_input alibi_slopes; /* FP32 [batch, q_heads]; only the batch stride is read */
+  attentile_input key_mask;     /* BOOL [batch, k_tokens]; only the batch stride is read */
+  attentile_input key_bias;     /* FP32 [batch, k_tokens]; only the batch stride is read */
+  attentile_input mask;         /* [mask_batch, mask_tokens, mask_heads, k_tokens] */
+  uint32_t* error_flag;         /* device memory that the caller clears; may be null */
+} attentile_attention_tensors;
+
+typedef struct attentile_plan attentile_plan;
+
+ATTENTILE_API const char* attentile_version(void);
+
+/* The back ends in this build, separated by spaces, as ATTENTILE_BACKEND spells them. */
+ATTENTILE_API const char* attentile_built_backends(void);
+
+/* Why this thread's latest failed call failed. Valid until its next failure. */
+ATTENTILE_API const char* attentile_last_error(void);
+
+/* SUCCESS for a clear error flag (copied to the host), else INVALID_ARGUMENT and a message. */
+ATTENTILE_API attentile_status attentile_check_error_flag(uint32_t flag);
+
+/* Each sets every default. Pass sizeof the struct. */
+ATTENTILE_API void attentile_attention_problem_init(attentile_attention_problem* problem,
+                                                    size_t struct_size);
+ATTENTILE_API void attentile_attention_tensors_init(attentile_attention_tensors* tensors,
+                                                    size_t struct_size);
+
+/* Also the support check: a refusal says why, and leaves *plan null. */
+ATTENTILE_API attentile_status attentile_attention_plan(const attentile_attention_problem* problem,
+                                                        attentile_plan** plan);
+
+/* The workspace is on the plan's device, aligned to 16 bytes, and may hold anything. Runs that
+ * overlap in time need one each. */
+ATTENTILE_API size_t attentile_attention_workspace_bytes(const attentile_plan* plan);
+
+/* On Hopper, the addresses and strides of q, k, v and out must be multiples of 16 bytes. */
+ATTENTILE_API attentile_status attentile_attention_run(const attentile_plan* plan,
+                                                       const attentile_attention_tensors* tensors,
+                                                       void* workspace,
+                                                       const attentile_stream* stream);
+
+/* The back end that a problem's `backend` and `device` select. */
+ATTENTILE_API attentile_status attentile_select_backend(attentile_backend requested, int32_t device,
+                                                        attentile_backend* selected);
+
+/* Names the back end, kernel, tiles and schedule, for people. Writes as snprintf does, and returns
+ * the whole text's length. */
+ATTENTILE_API size_t attentile_plan_describe(const attentile_plan* plan, char* text, size_t size);
+
+ATTENTILE_API void attentile_plan_destroy(attentile_plan* plan);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* ATTENTILE_ATTENTILE_H_ */

@@ -1,0 +1,68 @@
+// Visibility by position. Causal, window and chunk masks leave each query one range of keys, and
+// both ends of that range only grow from one query to the next.
+#pragma once
+
+#include <cstdint>
+
+#include "core/numeric.h"
+#include "core/problem.h"
+#include "core/sequence.h"
+
+namespace attentile {
+
+class Band {
+ public:
+  Band() = default;
+  explicit Band(const AttentionProblem& problem)
+      : shift_(problem.q_offset - problem.k_offset),
+        chunk_(static_cast<int32_t>(problem.chunk)),
+        bottom_right_(problem.align == ATTENTILE_ALIGN_BOTTOM_RIGHT) {
+    const int64_t right = problem.causal != 0 ? 0 : problem.window_right;
+    if (problem.window_left >= 0) to_begin_ = saturate(shift_ - problem.window_left);
+    if (right >= 0) to_end_ = saturate(shift_ + right + 1);
+    if (chunk_ > 0) chunk_phase_ = static_cast<int32_t>(floor_mod(problem.q_offset, problem.chunk));
+  }
+
+  // The query's position, counted in key indices: ALiBi's distance is |position - key|.
+  ATTENTILE_HOST_DEVICE int64_t position(const Sequence& sequence, int32_t query) const {
+    return aligned(sequence, query) + shift_;
+  }
+
+  ATTENTILE_HOST_DEVICE Range keys_of(const Sequence& sequence, int32_t query) const {
+    const int32_t at = aligned(sequence, query);
+    Range keys{at + to_begin_, at + to_end_};
+    if (chunk_ > 0) {
+      const int64_t chunk_begin = at + shift_ - floor_mod(at + chunk_phase_, chunk_);
+      keys = keys.intersect({saturate(chunk_begin), saturate(chunk_begin + chunk_)});
+    }
+    return {clamped(keys.begin, 0, sequence.keys), clamped(keys.end, 0, sequence.keys)};
+  }
+
+  // Covers every key that any of the queries sees. `queries` is not empty.
+  ATTENTILE_HOST_DEVICE Range keys_of_any(const Sequence& sequence, Range queries) const {
+    return {keys_of(sequence, queries.begin).begin, keys_of(sequence, queries.end - 1).end};
+  }
+
+  // The keys that all of the queries see. `queries` is not empty.
+  ATTENTILE_HOST_DEVICE Range keys_of_all(const Sequence& sequence, Range queries) const {
+    return {keys_of(sequence, queries.end - 1).begin, keys_of(sequence, queries.begin).end};
+  }
+
+ private:
+  ATTENTILE_HOST_DEVICE static int32_t saturate(int64_t offset) {
+    return static_cast<int32_t>(clamped<int64_t>(offset, -kTokenLimit, kTokenLimit));
+  }
+
+  ATTENTILE_HOST_DEVICE int32_t aligned(const Sequence& sequence, int32_t query) const {
+    return bottom_right_ ? query + sequence.keys - sequence.queries : query;
+  }
+
+  int64_t shift_ = 0;
+  int32_t to_begin_ = -kTokenLimit;
+  int32_t to_end_ = kTokenLimit;
+  int32_t chunk_ = 0;
+  int32_t chunk_phase_ = 0;
+  bool bottom_right_ = true;
+};
+
+}  // namespace attentile

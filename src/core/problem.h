@@ -1,0 +1,59 @@
+// What a back end is asked to compute, and what it gives back.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "attentile/attentile.h"
+#include "core/numeric.h"
+#include "core/status.h"
+
+namespace attentile {
+
+// Back ends see these only after core/validate.h has checked and normalised them.
+using AttentionProblem = attentile_attention_problem;
+using AttentionTensors = attentile_attention_tensors;
+using Strides = attentile_strides;
+using Stream = attentile_stream;
+
+inline constexpr int64_t kMaxHeadDim = 256;
+
+inline bool has_input(const AttentionProblem& problem, uint32_t any_of) {
+  return (problem.optional_inputs & any_of) != 0;
+}
+
+inline bool packed_q(const AttentionProblem& problem) {
+  return has_input(problem, ATTENTILE_INPUT_CU_SEQLENS_Q);
+}
+
+inline bool packed_k(const AttentionProblem& problem) {
+  return has_input(problem, ATTENTILE_INPUT_CU_SEQLENS_K);
+}
+
+ATTENTILE_HOST_DEVICE constexpr int element_bytes(attentile_dtype dtype) {
+  if (dtype == ATTENTILE_DTYPE_BOOL) return 1;
+  return dtype == ATTENTILE_DTYPE_FP32 ? 4 : 2;
+}
+
+ATTENTILE_HOST_DEVICE constexpr int64_t offset_of(const Strides& strides, int64_t slab,
+                                                  int64_t token, int64_t head) {
+  return slab * strides.batch + token * strides.token + head * strides.head;
+}
+
+class AttentionPlan {
+ public:
+  virtual ~AttentionPlan() = default;
+  virtual size_t workspace_bytes() const = 0;
+  // "backend=<name> kernel=<name>", then further key=value pairs.
+  virtual std::string describe() const = 0;
+  virtual Status run(const AttentionTensors& tensors, void* workspace,
+                     const Stream& stream) const = 0;
+};
+
+// Each back end has one function of this type.
+using AttentionPlanner = Status(const AttentionProblem& problem,
+                                std::unique_ptr<AttentionPlan>& plan);
+
+}  // namespace attentile

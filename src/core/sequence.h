@@ -1,0 +1,78 @@
+// Where each sequence's tokens are. Lengths are untrusted, and only this file reads them.
+//
+// Batched and packed tensors are addressed alike: token t of a sequence is at
+// slab * strides.batch + t * strides.token. A batched sequence's slab is its batch index. A packed
+// one's is its first token, since validation sets a packed tensor's batch stride to its token
+// stride.
+#pragma once
+
+#include <cstdint>
+
+#include "core/numeric.h"
+#include "core/problem.h"
+
+namespace attentile {
+
+struct Extent {
+  int32_t slab;
+  int32_t length;   // tokens in use
+  int32_t owned;    // tokens that belong to the sequence, in use or not
+  uint32_t errors;  // ATTENTILE_ERROR_* bits; with any, the length is 0
+};
+
+// One side of the problem: the queries or the keys.
+struct Lengths {
+  const int32_t* starts;  // cu_seqlens, or null
+  const int32_t* used;    // seqlens, or null
+  int32_t tokens;
+  int32_t max_length;
+  uint32_t first_error_bit;  // the three bits of a side are consecutive
+
+  ATTENTILE_HOST_DEVICE Extent extent(int32_t batch) const {
+    Extent extent{batch, tokens, tokens, 0};
+    if (starts != nullptr) {
+      const int32_t begin = starts[batch];
+      const int32_t end = starts[batch + int64_t{1}];
+      if (begin < 0 || end < begin || end > tokens) return {0, 0, 0, first_error_bit};
+      extent = {begin, end - begin, end - begin, 0};
+    }
+    if (used != nullptr) extent.length = used[batch];
+    if (extent.length < 0 || extent.length > extent.owned) {
+      extent.errors = first_error_bit << 1U;
+    } else if (extent.length > max_length) {
+      extent.errors = first_error_bit << 2U;
+    }
+    if (extent.errors != 0) extent.length = 0;
+    return extent;
+  }
+
+  // The packed tokens that lie between the first sequence's start and the last one's end.
+  ATTENTILE_HOST_DEVICE Range packed_span(int32_t batch_size) const {
+    const int32_t begin = clamped(starts[0], 0, tokens);
+    return {begin, clamped(starts[batch_size], begin, tokens)};
+  }
+};
+
+inline Lengths query_lengths(const AttentionProblem& problem, const AttentionTensors& tensors) {
+  return {tensors.cu_seqlens_q, tensors.seqlens_q, static_cast<int32_t>(problem.q_tokens),
+          static_cast<int32_t>(problem.max_seqlen_q), ATTENTILE_ERROR_CU_SEQLENS_Q};
+}
+
+inline Lengths key_lengths(const AttentionProblem& problem, const AttentionTensors& tensors) {
+  return {tensors.cu_seqlens_k, tensors.seqlens_k, static_cast<int32_t>(problem.k_tokens),
+          static_cast<int32_t>(problem.max_seqlen_k), ATTENTILE_ERROR_CU_SEQLENS_K};
+}
+
+struct Sequence {
+  int32_t batch;
+  int32_t q_slab;
+  int32_t k_slab;
+  int32_t queries;
+  int32_t keys;
+};
+
+ATTENTILE_HOST_DEVICE Sequence make_sequence(int32_t batch, Extent queries, Extent keys) {
+  return {batch, queries.slab, keys.slab, queries.length, keys.length};
+}
+
+}  // namespace attentile

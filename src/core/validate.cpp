@@ -1,0 +1,233 @@
+#include "core/validate.h"
+
+#include <algorithm>
+#include <array>
+#include <cinttypes>
+#include <cmath>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+
+namespace attentile {
+namespace {
+
+// Positions and windows add up without overflow below this.
+constexpr int64_t kPositionLimit = int64_t{1} << 60;
+constexpr uint32_t kKnownInputs = (ATTENTILE_INPUT_KEY_BIAS << 1) - 1;
+
+Status check_range(const char* name, int64_t value, int64_t low, int64_t high) {
+  if (low <= value && value <= high) return {};
+  return invalid_argument("%s is %" PRId64 "; it must be from %" PRId64 " to %" PRId64, name, value,
+                          low, high);
+}
+
+Status check_shapes(const AttentionProblem& problem) {
+  if (problem.dtype != ATTENTILE_DTYPE_BF16 && problem.dtype != ATTENTILE_DTYPE_FP16 &&
+      problem.dtype != ATTENTILE_DTYPE_FP32) {
+    return invalid_argument("dtype is %s; it must be bf16, fp16 or fp32",
+                            dtype_name(problem.dtype));
+  }
+  ATTENTILE_TRY(check_range("batch", problem.batch, 0, kTokenLimit - 1));
+  ATTENTILE_TRY(check_range("q_tokens", problem.q_tokens, 0, kTokenLimit - 1));
+  ATTENTILE_TRY(check_range("k_tokens", problem.k_tokens, 0, kTokenLimit - 1));
+  ATTENTILE_TRY(check_range("q_heads", problem.q_heads, 0, kTokenLimit - 1));
+  ATTENTILE_TRY(check_range("k_heads", problem.k_heads, 1, kTokenLimit - 1));
+  if (problem.q_heads % problem.k_heads != 0) {
+    return invalid_argument("q has %" PRId64 " heads; that must be a multiple of k's %" PRId64,
+                            problem.q_heads, problem.k_heads);
+  }
+  ATTENTILE_TRY(check_range("head_dim (of q and k)", problem.head_dim, 1, kMaxHeadDim));
+  return check_range("value_dim (of v)", problem.value_dim, 1, kMaxHeadDim);
+}
+
+Status check_options(const AttentionProblem& problem) {
+  ATTENTILE_TRY(check_range("cpu_threads", problem.cpu_threads, 1, 1 << 16));
+  ATTENTILE_TRY(check_range("sm_margin", problem.sm_margin, 0, INT32_MAX));
+  ATTENTILE_TRY(check_range("optional_inputs", problem.optional_inputs, 0, kKnownInputs));
+  ATTENTILE_TRY(check_range("align", problem.align, 0, ATTENTILE_ALIGN_TOP_LEFT));
+  ATTENTILE_TRY(check_range("chunk", problem.chunk, 0, kTokenLimit));
+  ATTENTILE_TRY(check_range("q_offset", problem.q_offset, -kPositionLimit, kPositionLimit));
+  ATTENTILE_TRY(check_range("k_offset", problem.k_offset, -kPositionLimit, kPositionLimit));
+  if (problem.has_scale != 0 && !std::isfinite(problem.scale)) {
+    return invalid_argument("scale is %g; it must be finite", problem.scale);
+  }
+  if (!std::isfinite(problem.softcap) || problem.softcap < 0) {
+    return invalid_argument("softcap is %g; it must be finite and positive, or 0 for none",
+                            problem.softcap);
+  }
+  return {};
+}
+
+Status check_mask_extent(const char* name, int64_t extent, int64_t full) {
+  if (extent == 1 || extent == full) return {};
+  return invalid_argument("%s is %" PRId64 "; it must be 1 or %" PRId64, name, extent, full);
+}
+
+Status check_mask(const AttentionProblem& problem) {
+  const attentile_dtype dtype = problem.mask_dtype;
+  if (dtype == ATTENTILE_DTYPE_NONE) return {};
+  if (packed_q(problem) || packed_k(problem)) {
+    return invalid_argument("mask was given with cu_seqlens; it takes batched input only");
+  }
+  if (dtype != ATTENTILE_DTYPE_BOOL && dtype != ATTENTILE_DTYPE_FP32 && dtype != problem.dtype) {
+    return invalid_argument("mask is %s; it must be bool, fp32 or q's type, %s", dtype_name(dtype),
+                            dtype_name(problem.dtype));
+  }
+  ATTENTILE_TRY(check_mask_extent("mask_batch", problem.mask_batch, problem.batch));
+  ATTENTILE_TRY(check_mask_extent("mask_heads", problem.mask_heads, problem.q_heads));
+  return check_mask_extent("mask_tokens", problem.mask_tokens, problem.q_tokens);
+}
+
+struct Shape {
+  bool packed;
+  int64_t batch, tokens, heads;
+
+  bool empty() const { return (batch == 0 && !packed) || tokens == 0 || heads == 0; }
+};
+
+Status check_pointer(const char* name, const void* data, bool expected, bool empty, int alignment) {
+  if (!expected && data != nullptr) {
+    return invalid_argument("%s was passed, but the plan's problem does not declare it", name);
+  }
+  if (expected && !empty && data == nullptr) {
+    return invalid_argument("%s is null; the plan needs it", name);
+  }
+  if (reinterpret_cast<uintptr_t>(data) % alignment != 0) {
+    return invalid_argument("%s is at %p; it must be aligned to %d bytes", name, data, alignment);
+  }
+  return {};
+}
+
+Status normalise_strides(const char* name, Strides& strides, const Shape& shape) {
+  if (shape.tokens <= 1) strides.token = 0;
+  if (shape.heads <= 1) strides.head = 0;
+  if (shape.batch <= 1) strides.batch = 0;
+  if (shape.packed) strides.batch = strides.token;
+  const int64_t lowest = std::min({strides.batch, strides.token, strides.head});
+  if (lowest >= 0) return {};
+  return invalid_argument("%s has a stride of %" PRId64 "; none may be negative", name, lowest);
+}
+
+template <class Tensor>
+Status check_tensor(const char* name, Tensor& tensor, const Shape& shape, attentile_dtype dtype,
+                    bool expected = true) {
+  ATTENTILE_TRY(check_pointer(name, tensor.data, expected, shape.empty(), element_bytes(dtype)));
+  return normalise_strides(name, tensor.strides, shape);
+}
+
+// Taken from the smallest stride up, each axis must step over all that lies inside it.
+Status check_no_overlap(const char* name, const Strides& strides, const Shape& shape,
+                        int64_t row_elements) {
+  if (shape.empty()) return {};
+  std::array<std::pair<int64_t, int64_t>, 3> axes{{{strides.batch, shape.packed ? 1 : shape.batch},
+                                                   {strides.token, shape.tokens},
+                                                   {strides.head, shape.heads}}};
+  std::ranges::sort(axes);
+  int64_t span = row_elements;
+  for (const auto& [stride, extent] : axes) {
+    if (extent > 1 && stride < span) {
+      return invalid_argument("%s has strides (%" PRId64 ", %" PRId64 ", %" PRId64
+                              "), so its rows overlap; each needs memory of its own",
+                              name, strides.batch, strides.token, strides.head);
+    }
+    span += stride * (extent - 1);
+  }
+  return {};
+}
+
+Status check_optional_inputs(const AttentionProblem& problem, AttentionTensors& tensors) {
+  const auto vector = [&](const char* name, const void* data, uint32_t input, int64_t size) {
+    return check_pointer(name, data, has_input(problem, input), size == 0, 4);
+  };
+  const int64_t batch = problem.batch;
+  ATTENTILE_TRY(vector("cu_seqlens_q", tensors.cu_seqlens_q, ATTENTILE_INPUT_CU_SEQLENS_Q, 1));
+  ATTENTILE_TRY(vector("cu_seqlens_k", tensors.cu_seqlens_k, ATTENTILE_INPUT_CU_SEQLENS_K, 1));
+  ATTENTILE_TRY(vector("seqlens_q", tensors.seqlens_q, ATTENTILE_INPUT_SEQLENS_Q, batch));
+  ATTENTILE_TRY(vector("seqlens_k", tensors.seqlens_k, ATTENTILE_INPUT_SEQLENS_K, batch));
+  ATTENTILE_TRY(vector("sinks", tensors.sinks, ATTENTILE_INPUT_SINKS, problem.q_heads));
+
+  tensors.alibi_slopes.strides.head = tensors.key_mask.strides.token =
+      tensors.key_bias.strides.token = 1;
+  ATTENTILE_TRY(check_tensor("alibi_slopes", tensors.alibi_slopes,
+                             {false, batch, 1, problem.q_heads}, ATTENTILE_DTYPE_FP32,
+                             has_input(problem, ATTENTILE_INPUT_ALIBI_SLOPES)));
+  const Shape per_key{packed_k(problem), batch, problem.k_tokens, 1};
+  ATTENTILE_TRY(check_tensor("key_mask", tensors.key_mask, per_key, ATTENTILE_DTYPE_BOOL,
+                             has_input(problem, ATTENTILE_INPUT_KEY_MASK)));
+  ATTENTILE_TRY(check_tensor("key_bias", tensors.key_bias, per_key, ATTENTILE_DTYPE_FP32,
+                             has_input(problem, ATTENTILE_INPUT_KEY_BIAS)));
+
+  const bool has_mask = problem.mask_dtype != ATTENTILE_DTYPE_NONE;
+  const bool has_entries = has_mask && problem.k_tokens > 0;
+  const Shape mask{false, has_entries ? problem.mask_batch : 0, problem.mask_tokens,
+                   problem.mask_heads};
+  return check_tensor("mask", tensors.mask, mask, problem.mask_dtype, has_mask);
+}
+
+}  // namespace
+
+const char* dtype_name(attentile_dtype dtype) {
+  constexpr std::array kNames{"none", "bf16", "fp16", "fp32", "bool"};
+  return static_cast<size_t>(dtype) < kNames.size() ? kNames[dtype] : "unknown";
+}
+
+Status validate_problem(AttentionProblem& problem) {
+  ATTENTILE_TRY(check_shapes(problem));
+  ATTENTILE_TRY(check_options(problem));
+  ATTENTILE_TRY(check_mask(problem));
+  if (problem.has_scale == 0) {
+    problem.scale = static_cast<float>(1 / std::sqrt(static_cast<double>(problem.head_dim)));
+  }
+  const auto bound = [](int64_t given, int64_t tokens) {
+    return given < 0 ? tokens : lesser(given, tokens);
+  };
+  problem.max_seqlen_q = bound(problem.max_seqlen_q, problem.q_tokens);
+  problem.max_seqlen_k = bound(problem.max_seqlen_k, problem.k_tokens);
+  if (!has_input(problem, ATTENTILE_INPUT_CU_SEQLENS_Q | ATTENTILE_INPUT_SEQLENS_Q)) {
+    ATTENTILE_TRY(check_range("max_seqlen_q", problem.max_seqlen_q, problem.q_tokens, INT64_MAX));
+  }
+  if (!has_input(problem, ATTENTILE_INPUT_CU_SEQLENS_K | ATTENTILE_INPUT_SEQLENS_K)) {
+    ATTENTILE_TRY(check_range("max_seqlen_k", problem.max_seqlen_k, problem.k_tokens, INT64_MAX));
+  }
+  problem.window_left = lesser(problem.window_left, 4 * kPositionLimit);
+  problem.window_right = lesser(problem.window_right, 4 * kPositionLimit);
+  return {};
+}
+
+Status validate_tensors(const AttentionProblem& problem, AttentionTensors& tensors) {
+  const Shape queries{packed_q(problem), problem.batch, problem.q_tokens, problem.q_heads};
+  const Shape keys{packed_k(problem), problem.batch, problem.k_tokens, problem.k_heads};
+  ATTENTILE_TRY(check_tensor("q", tensors.q, queries, problem.dtype));
+  ATTENTILE_TRY(check_tensor("k", tensors.k, keys, problem.dtype));
+  ATTENTILE_TRY(check_tensor("v", tensors.v, keys, problem.dtype));
+  ATTENTILE_TRY(check_tensor("out", tensors.out, queries, problem.dtype));
+  ATTENTILE_TRY(check_no_overlap("out", tensors.out.strides, queries, problem.value_dim));
+  if (tensors.lse.data != nullptr) {
+    ATTENTILE_TRY(check_tensor("lse", tensors.lse, queries, ATTENTILE_DTYPE_FP32));
+    ATTENTILE_TRY(check_no_overlap("lse", tensors.lse.strides, queries, 1));
+  }
+  ATTENTILE_TRY(check_pointer("error_flag", tensors.error_flag, true, true, 4));
+  return check_optional_inputs(problem, tensors);
+}
+
+Status check_error_bits(uint32_t bits) {
+  if (bits == 0) return {};
+  constexpr std::array kFaults{"cu_seqlens_q decreases, or leaves the range from 0 to q's tokens",
+                               "seqlens_q is negative, or exceeds its sequence's tokens",
+                               "max_seqlen_q is less than a sequence's length",
+                               "cu_seqlens_k decreases, or leaves the range from 0 to k's tokens",
+                               "seqlens_k is negative, or exceeds its sequence's tokens",
+                               "max_seqlen_k is less than a sequence's length"};
+  std::array<char, 384> text{};
+  for (size_t bit = 0; bit < kFaults.size(); ++bit) {
+    if ((bits >> bit & 1U) == 0) continue;
+    const size_t used = std::strlen(text.data());
+    std::snprintf(&text[used], text.size() - used, "%s%s", used == 0 ? "" : "; ", kFaults[bit]);
+  }
+  if (text[0] == '\0') {
+    return invalid_argument("the error flag is 0x%x, which no run sets; clear it first", bits);
+  }
+  return invalid_argument("%s", text.data());
+}
+
+}  // namespace attentile

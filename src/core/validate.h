@@ -1,0 +1,24 @@
+// The one gate that every back end's input passes.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+#include "core/status.h"
+
+namespace attentile {
+
+const char* dtype_name(attentile_dtype dtype);
+
+// Checks the problem and resolves its defaults: afterwards `scale` is set, and each `max_seqlen`
+// lies between 0 and its side's token count.
+Status validate_problem(AttentionProblem& problem);
+
+// Checks the tensors against a validated problem. Afterwards a packed tensor's batch stride is its
+// token stride (see core/sequence.h), and any other axis of extent 1 has stride 0.
+Status validate_tensors(const AttentionProblem& problem, AttentionTensors& tensors);
+
+// Turns ATTENTILE_ERROR_* bits into a message.
+Status check_error_bits(uint32_t bits);
+
+}  // namespace attentile
