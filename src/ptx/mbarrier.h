@@ -1,0 +1,56 @@
+// Barriers in shared memory. A phase ends when its arrivals and its expected bytes have all come.
+#pragma once
+
+#include <cstdint>
+#include <cuda/ptx>
+
+#include "ptx/thread.h"
+
+namespace attentile::ptx {
+
+struct Mbarrier {
+  uint64_t state;
+};
+
+ATTENTILE_DEVICE void mbarrier_init(Mbarrier& barrier, uint32_t arrivals) {
+  cuda::ptx::mbarrier_init(&barrier.state, arrivals);
+}
+
+// Follows the inits, before the block or cluster syncs.
+ATTENTILE_DEVICE void fence_mbarrier_init() {
+  cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+}
+
+ATTENTILE_DEVICE void mbarrier_arrive(Mbarrier& barrier) {
+  cuda::ptx::mbarrier_arrive(&barrier.state);
+}
+
+ATTENTILE_DEVICE void mbarrier_arrive_expecting(Mbarrier& barrier, uint32_t bytes) {
+  cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
+                                       cuda::ptx::space_shared, &barrier.state, bytes);
+}
+
+// Arrives on the barrier at the same place in another block of the cluster.
+ATTENTILE_DEVICE void mbarrier_arrive_remote(Mbarrier& barrier, int rank) {
+  asm volatile(
+      "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
+      "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(&barrier)),
+      "r"(rank)
+      : "memory");
+}
+
+// Waits until the current phase's parity differs from `parity`. A new barrier's is 0.
+ATTENTILE_DEVICE void mbarrier_wait(Mbarrier& barrier, uint32_t parity) {
+  // The loop is inside the asm so that the compiler sees no divergence.
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry; }" ::"r"(shared_address(&barrier)),
+      "r"(parity)
+      : "memory");
+}
+
+// Orders this thread's ordinary shared-memory writes before later wgmma and TMA accesses.
+ATTENTILE_DEVICE void fence_async_proxy() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+
+}  // namespace attentile::ptx

@@ -1,0 +1,51 @@
+// Bulk tensor copies. One thread issues each. Elements outside the tensor, at negative coordinates
+// too, arrive as zeros and count towards the barrier's bytes.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/host_types.h"
+#include "ptx/mbarrier.h"
+#include "ptx/thread.h"
+
+namespace attentile::ptx {
+
+enum class Eviction : uint64_t {
+  kNormal = 0x1000000000000000,
+  kFirst = 0x12F0000000000000,
+  kLast = 0x14F0000000000000,
+};
+
+ATTENTILE_DEVICE void prefetch_tensor_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+ATTENTILE_DEVICE void tma_load(void* shared, const TensorMap& map, const int32_t (&at)[4],
+                               Mbarrier& barrier, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(shared_address(&barrier)),
+      "l"(static_cast<uint64_t>(eviction))
+      : "memory");
+}
+
+// Writes the same place, and signals the same barrier, in each block whose rank's bit is set.
+ATTENTILE_DEVICE void tma_load_multicast(void* shared, const TensorMap& map, const int32_t (&at)[4],
+                                         Mbarrier& barrier, uint16_t ranks, Eviction eviction) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(
+          shared_address(shared)),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(shared_address(&barrier)),
+      "h"(ranks), "l"(static_cast<uint64_t>(eviction))
+      : "memory");
+}
+
+ATTENTILE_DEVICE void tma_prefetch_to_l2(const TensorMap& map, const int32_t (&at)[4]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3])
+               : "memory");
+}
+
+}  // namespace attentile::ptx
