@@ -1,0 +1,89 @@
+#include "api/backends.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <string>
+#include <string_view>
+
+#include "cpu/attention.h"
+#include "hopper/attention.h"
+
+namespace attentile {
+
+// src/hopper built against tests/emulator, in a library of its own.
+ATTENTILE_API AttentionPlanner plan_emulated_hopper_attention;
+
+namespace {
+
+#ifdef ATTENTILE_WITH_HOPPER
+constexpr AttentionPlanner* kHopper = hopper::plan_attention;
+#else
+constexpr AttentionPlanner* kHopper = nullptr;
+#endif
+
+#ifdef ATTENTILE_WITH_EMULATOR
+constexpr AttentionPlanner* kEmulatedHopper = plan_emulated_hopper_attention;
+#else
+constexpr AttentionPlanner* kEmulatedHopper = nullptr;
+#endif
+
+constexpr std::array<Backend, 3> kBackends{{
+    {ATTENTILE_BACKEND_CPU, "cpu", true, cpu::plan_attention},
+    {ATTENTILE_BACKEND_HOPPER, "hopper", false, kHopper},
+    {ATTENTILE_BACKEND_EMULATED_HOPPER, "emulated-hopper", true, kEmulatedHopper},
+}};
+
+Status resolve_automatic(int32_t device, attentile_backend& backend) {
+  const char* name = std::getenv("ATTENTILE_BACKEND");
+  if (name == nullptr || *name == '\0') {
+    backend = device == ATTENTILE_DEVICE_CPU ? ATTENTILE_BACKEND_CPU : ATTENTILE_BACKEND_HOPPER;
+    return {};
+  }
+  const auto* found = std::ranges::find(kBackends, std::string_view(name), &Backend::name);
+  if (found == kBackends.end()) {
+    return invalid_argument("ATTENTILE_BACKEND is '%s'; this build takes one of: %s", name,
+                            built_backend_names());
+  }
+  backend = found->id;
+  return {};
+}
+
+}  // namespace
+
+Status select_backend(attentile_backend requested, int32_t device, const Backend*& selected) {
+  if (device < ATTENTILE_DEVICE_CPU) {
+    return invalid_argument("device is %d; it must be a CUDA ordinal, or -1 for the CPU", device);
+  }
+  if (requested == ATTENTILE_BACKEND_AUTO) ATTENTILE_TRY(resolve_automatic(device, requested));
+  const auto* found = std::ranges::find(kBackends, requested, &Backend::id);
+  if (found == kBackends.end()) {
+    return invalid_argument("backend is %d; it must be an attentile_backend value", requested);
+  }
+  if (found->plan_attention == nullptr) {
+    return unsupported("the %s back end is not in this build, which has: %s", found->name,
+                       built_backend_names());
+  }
+  if (found->takes_host_memory != (device == ATTENTILE_DEVICE_CPU)) {
+    return unsupported("the %s back end takes tensors on %s, but these are on %s", found->name,
+                       found->takes_host_memory ? "the CPU" : "a CUDA device",
+                       found->takes_host_memory ? "a CUDA device" : "the CPU");
+  }
+  selected = found;
+  return {};
+}
+
+const char* built_backend_names() {
+  static const std::string names = [] {
+    std::string text;
+    for (const Backend& backend : kBackends) {
+      if (backend.plan_attention == nullptr) continue;
+      if (!text.empty()) text += ' ';
+      text += backend.name;
+    }
+    return text;
+  }();
+  return names.c_str();
+}
+
+}  // namespace attentile

@@ -1,0 +1,22 @@
+// Which back end serves a call. One that is asked for by name serves it or refuses; none stands in.
+#pragma once
+
+#include <cstdint>
+
+#include "core/problem.h"
+#include "core/status.h"
+
+namespace attentile {
+
+struct Backend {
+  attentile_backend id;
+  const char* name;
+  bool takes_host_memory;
+  AttentionPlanner* plan_attention;  // null if this build lacks the back end
+};
+
+Status select_backend(attentile_backend requested, int32_t device, const Backend*& selected);
+
+const char* built_backend_names();
+
+}  // namespace attentile

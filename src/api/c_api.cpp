@@ -1,0 +1,164 @@
+// The C entry points: versioned structs in, status codes out.
+#include <algorithm>
+#include <cstddef>
+#include <cstdint>
+#include <cstdio>
+#include <cstring>
+#include <exception>
+#include <memory>
+
+#include "api/backends.h"
+#include "attentile/attentile.h"
+#include "core/problem.h"
+#include "core/validate.h"
+
+struct attentile_plan {
+  attentile::AttentionProblem problem;
+  std::unique_ptr<attentile::AttentionPlan> backend_plan;
+};
+
+namespace attentile {
+namespace {
+
+// The sizes of the first release's structs: no caller's are smaller.
+constexpr size_t kFirstProblemBytes = offsetof(AttentionProblem, mask_tokens) + sizeof(int64_t);
+constexpr size_t kFirstTensorsBytes = offsetof(AttentionTensors, error_flag) + sizeof(void*);
+
+thread_local Status last_failure;
+
+template <class Call>
+attentile_status report(const Call& call) noexcept {
+  try {
+    const Status status = call();
+    if (!status.ok()) last_failure = status;
+    return status.code();
+  } catch (const std::exception& error) {
+    last_failure = runtime_error("%s", error.what());
+    return last_failure.code();
+  }
+}
+
+AttentionProblem default_problem() {
+  AttentionProblem problem{};
+  problem.device = ATTENTILE_DEVICE_CPU;
+  problem.cpu_threads = 1;
+  problem.max_seqlen_q = problem.max_seqlen_k = -1;
+  problem.window_left = problem.window_right = -1;
+  problem.mask_batch = problem.mask_heads = problem.mask_tokens = 1;
+  return problem;
+}
+
+template <class Struct>
+void write_versioned(Struct defaults, Struct* destination, size_t size) {
+  if (destination == nullptr) return;
+  defaults.struct_size = size;
+  std::memset(destination, 0, size);
+  std::memcpy(destination, &defaults, std::min(size, sizeof(Struct)));
+}
+
+// Fields that an older caller lacks keep the defaults in `destination`.
+template <class Struct>
+Status read_versioned(const char* name, const Struct* source, size_t first_size,
+                      Struct& destination) {
+  if (source == nullptr) return invalid_argument("%s is null", name);
+  if (source->struct_size < first_size || source->struct_size > sizeof(Struct)) {
+    return invalid_argument(
+        "%s.struct_size is %zu; this release takes %zu to %zu. Fill the struct through its init "
+        "function, and use a library as new as the header",
+        name, source->struct_size, first_size, sizeof(Struct));
+  }
+  std::memcpy(&destination, source, source->struct_size);
+  return {};
+}
+
+Status make_plan(const AttentionProblem* given, attentile_plan** result) {
+  if (result == nullptr) return invalid_argument("plan is null; it must point to a variable");
+  *result = nullptr;
+  auto plan = std::make_unique<attentile_plan>();
+  AttentionProblem& problem = plan->problem = default_problem();
+  ATTENTILE_TRY(read_versioned("problem", given, kFirstProblemBytes, problem));
+  ATTENTILE_TRY(validate_problem(problem));
+  const Backend* backend = nullptr;
+  ATTENTILE_TRY(select_backend(problem.backend, problem.device, backend));
+  problem.backend = backend->id;
+  ATTENTILE_TRY(backend->plan_attention(problem, plan->backend_plan));
+  *result = plan.release();
+  return {};
+}
+
+Status run_plan(const attentile_plan* plan, const AttentionTensors* given, void* workspace,
+                const Stream* stream) {
+  if (plan == nullptr) return invalid_argument("plan is null");
+  AttentionTensors tensors{};
+  ATTENTILE_TRY(read_versioned("tensors", given, kFirstTensorsBytes, tensors));
+  ATTENTILE_TRY(validate_tensors(plan->problem, tensors));
+  const size_t bytes = plan->backend_plan->workspace_bytes();
+  if (bytes > 0 && (workspace == nullptr || reinterpret_cast<uintptr_t>(workspace) % 16 != 0)) {
+    return invalid_argument("workspace is %p; the plan needs %zu bytes, aligned to 16", workspace,
+                            bytes);
+  }
+  return plan->backend_plan->run(tensors, workspace, stream != nullptr ? *stream : Stream{});
+}
+
+}  // namespace
+}  // namespace attentile
+
+using attentile::report;
+using attentile::Status;
+
+const char* attentile_version() { return ATTENTILE_VERSION; }
+
+const char* attentile_built_backends() { return attentile::built_backend_names(); }
+
+const char* attentile_last_error() { return attentile::last_failure.message(); }
+
+attentile_status attentile_check_error_flag(uint32_t flag) {
+  return report([&] { return attentile::check_error_bits(flag); });
+}
+
+void attentile_attention_problem_init(attentile_attention_problem* problem, size_t struct_size) {
+  attentile::write_versioned(attentile::default_problem(), problem, struct_size);
+}
+
+void attentile_attention_tensors_init(attentile_attention_tensors* tensors, size_t struct_size) {
+  attentile::write_versioned({}, tensors, struct_size);
+}
+
+attentile_status attentile_attention_plan(const attentile_attention_problem* problem,
+                                          attentile_plan** plan) {
+  return report([&] { return attentile::make_plan(problem, plan); });
+}
+
+size_t attentile_attention_workspace_bytes(const attentile_plan* plan) {
+  return plan != nullptr ? plan->backend_plan->workspace_bytes() : 0;
+}
+
+attentile_status attentile_attention_run(const attentile_plan* plan,
+                                         const attentile_attention_tensors* tensors,
+                                         void* workspace, const attentile_stream* stream) {
+  return report([&] { return attentile::run_plan(plan, tensors, workspace, stream); });
+}
+
+attentile_status attentile_select_backend(attentile_backend requested, int32_t device,
+                                          attentile_backend* selected) {
+  return report([&]() -> Status {
+    if (selected == nullptr) return attentile::invalid_argument("selected is null");
+    const attentile::Backend* backend = nullptr;
+    ATTENTILE_TRY(attentile::select_backend(requested, device, backend));
+    *selected = backend->id;
+    return {};
+  });
+}
+
+size_t attentile_plan_describe(const attentile_plan* plan, char* text, size_t size) {
+  size_t length = 0;
+  report([&] {
+    const std::string description = plan != nullptr ? plan->backend_plan->describe() : "";
+    if (text != nullptr) std::snprintf(text, size, "%s", description.c_str());
+    length = description.size();
+    return Status();
+  });
+  return length;
+}
+
+void attentile_plan_destroy(attentile_plan* plan) { delete plan; }
