@@ -1,0 +1,37 @@
+#include "cpu/instruction_sets.h"
+
+#include <array>
+#include <cstdlib>
+#include <string_view>
+
+namespace attentile::cpu {
+namespace {
+
+// Oldest first. A set that the processor lacks has no kernel.
+std::array<InstructionSet, 3> instruction_sets() {
+  Kernel* with_avx2 = nullptr;
+  Kernel* with_avx512 = nullptr;
+#ifdef ATTENTILE_WITH_X86_KERNELS
+  // Every processor with AVX2 has F16C, which not every compiler can ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) with_avx2 = avx2::attend;
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+    with_avx512 = avx512::attend;
+  }
+#endif
+  return {{{"baseline", baseline::attend}, {"avx2", with_avx2}, {"avx512", with_avx512}}};
+}
+
+}  // namespace
+
+Status select_instruction_set(InstructionSet& selected) {
+  const char* cap = std::getenv("ATTENTILE_CPU_ISA");
+  if (cap == nullptr || *cap == '\0') cap = "avx512";
+  for (const InstructionSet& set : instruction_sets()) {
+    if (set.kernel != nullptr) selected = set;
+    if (std::string_view(set.name) == cap) return {};
+  }
+  return invalid_argument("ATTENTILE_CPU_ISA is '%s'; it must be baseline, avx2 or avx512", cap);
+}
+
+}  // namespace attentile::cpu

@@ -1,0 +1,17 @@
+// Which build of the kernel this processor runs.
+#pragma once
+
+#include "core/status.h"
+#include "cpu/kernel.h"
+
+namespace attentile::cpu {
+
+struct InstructionSet {
+  const char* name;
+  Kernel* kernel;
+};
+
+// The newest that the processor has, but none newer than the ATTENTILE_CPU_ISA variable names.
+Status select_instruction_set(InstructionSet& selected);
+
+}  // namespace attentile::cpu

@@ -1,0 +1,56 @@
+// One tile of attention. Its rows are cut into strips that fit the registers; each block of keys is
+// converted once, and stays in cache while the strips take turns with it. Long sequences are bound
+// by the products' multiply-adds, and decoding by reading K and V.
+#include "cpu/kernel.h"
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "cpu/key_block.h"
+#include "cpu/simd.h"
+#include "cpu/strip.h"
+
+namespace attentile::cpu::ATTENTILE_ISA {
+namespace {
+
+constexpr int32_t kFullWidth = kStripVectors * kLanes;
+static_assert(kTileRows % kFullWidth == 0 && kBlockKeys % kMaxLanes == 0);
+
+// `last_rows` follow some full strips, and go to the narrowest strip that holds them.
+template <int32_t kLastWidth = 1>
+void attend_in_strips(const Call& call, const Tile& tile, Range last_rows, float* scratch) {
+  if constexpr (kLastWidth < kFullWidth) {
+    constexpr int32_t kWider = kLastWidth + lesser(kLastWidth, kLanes);
+    if (last_rows.size() > kLastWidth)
+      return attend_in_strips<kWider>(call, tile, last_rows, scratch);
+  }
+  std::array<std::optional<Strip<kFullWidth>>, kTileRows / kFullWidth - 1> storage;
+  const std::span full_strips = std::span(storage).first(last_rows.begin / kFullWidth);
+  for (int32_t row = 0; auto& strip : full_strips) {
+    strip.emplace(call, tile, Range{row, row + kFullWidth}, scratch);
+    row += kFullWidth;
+  }
+  Strip<kLastWidth> last_strip(call, tile, last_rows, scratch);
+
+  const Range keys = call.band.keys_of_any(tile.sequence, tile.queries);
+  for (int32_t key = keys.begin; key < keys.end; key += kBlockKeys) {
+    KeyBlock block(call, tile, keys.intersect({key, key + kBlockKeys}), scratch);
+    if (block.hidden()) continue;
+    for (auto& strip : full_strips) strip->attend(block);
+    last_strip.attend(block);
+  }
+
+  for (const auto& strip : full_strips) strip->finish();
+  last_strip.finish();
+}
+
+}  // namespace
+
+void attend(const Call& call, const Tile& tile, float* scratch) {
+  const int32_t rows = tile.queries.size() * call.tiling.heads.value();
+  attend_in_strips(call, tile, {(rows - 1) / kFullWidth * kFullWidth, rows}, scratch);
+}
+
+}  // namespace attentile::cpu::ATTENTILE_ISA

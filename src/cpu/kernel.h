@@ -1,0 +1,74 @@
+// What the CPU plan hands to the kernel, whichever instruction set that was built for.
+#pragma once
+
+#include <cstdint>
+
+#include "core/band.h"
+#include "core/numeric.h"
+#include "core/problem.h"
+#include "core/rows.h"
+#include "core/score.h"
+#include "core/sequence.h"
+
+namespace attentile::cpu {
+
+inline constexpr int32_t kTileRows = 192;
+inline constexpr int32_t kBlockKeys = 64;
+inline constexpr int32_t kMaxLanes = 16;  // floats in the widest vector, and in a cache line
+inline constexpr int32_t kStripVectors = 3;
+
+// One task's share of the workspace. Everything counts floats, and is a multiple of kMaxLanes.
+struct ScratchLayout {
+  ScratchLayout(const AttentionProblem& problem, int32_t tile_rows)
+      : key_stride(padded(problem.head_dim)), value_stride(padded(problem.value_dim)) {
+    const auto take = [this](int32_t floats) { return (size += floats) - floats; };
+    queries = take(round_up(tile_rows, kMaxLanes) * key_stride);
+    outputs = take(round_up(tile_rows, kMaxLanes) * value_stride);
+    keys = take(kBlockKeys * key_stride);
+    values = take(kBlockKeys * value_stride);
+    logits = take(kBlockKeys * kStripVectors * kMaxLanes);
+    mask = take(kBlockKeys * kStripVectors * kMaxLanes);
+  }
+
+  // An odd number of cache lines, so that a column's elements do not compete for a few cache sets.
+  static int32_t padded(int64_t dim) {
+    return (ceil_div(static_cast<int32_t>(dim), kMaxLanes) | 1) * kMaxLanes;
+  }
+
+  int32_t key_stride;
+  int32_t value_stride;
+  int32_t size = 0;
+  int32_t queries, outputs, keys, values, logits, mask;  // offsets
+};
+
+// What all tiles of a run share.
+struct Call {
+  const AttentionProblem& problem;
+  const AttentionTensors& tensors;
+  Band band;
+  Score score;
+  RowTiling tiling;
+  ScratchLayout layout;
+};
+
+// Some queries of one sequence, in `tiling.heads` heads that read the same keys.
+struct Tile {
+  Sequence sequence;
+  Range queries;
+  int32_t first_head;
+};
+
+// Writes the tile's rows of the output and the LSE. `scratch` may hold anything.
+using Kernel = void(const Call& call, const Tile& tile, float* scratch);
+
+namespace baseline {
+Kernel attend;
+}
+namespace avx2 {
+Kernel attend;
+}
+namespace avx512 {
+Kernel attend;
+}
+
+}  // namespace attentile::cpu

@@ -1,0 +1,92 @@
+// Up to kBlockKeys keys and values, copied once as FP32 for all rows of a tile to read.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+
+#include "cpu/convert.h"
+#include "cpu/kernel.h"
+#include "cpu/products.h"
+#include "cpu/simd.h"
+
+namespace attentile::cpu::ATTENTILE_ISA {
+
+class KeyBlock {
+ public:
+  KeyBlock(const Call& call, const Tile& tile, Range range, float* scratch)
+      : call_(call),
+        sequence_(tile.sequence),
+        head_(tile.first_head / (call.problem.q_heads / call.problem.k_heads)),
+        range_(range),
+        keys_{scratch + call.layout.keys, call.layout.key_stride},
+        values_{scratch + call.layout.values, call.layout.value_stride} {
+    const Score& score = call.score;
+    if (score.key_bias.data != nullptr) {
+      std::copy_n(score.key_bias_of(sequence_) + range.begin, range.size(), terms_.begin());
+    }
+    if (score.key_mask.data != nullptr) {
+      const uint8_t* visible = score.key_mask_of(sequence_) + range.begin;
+      for (int32_t key = 0; key < range.size(); ++key) {
+        if (visible[key] == 0) terms_[key] = -kInfinity;
+      }
+    }
+    if (score.key_bias.data == nullptr && score.key_mask.data == nullptr) return;
+    has_terms_ = std::ranges::any_of(terms_, [](float term) { return term != 0; });
+    hidden_ = std::count(terms_.begin(), terms_.end(), -kInfinity) == range.size();
+  }
+
+  Range range() const { return range_; }
+
+  // Whether the key mask and the key bias hide every key.
+  bool hidden() const { return hidden_; }
+
+  // What those two add to each key's logit, or null for nothing.
+  const float* terms() const { return has_terms_ ? terms_.data() : nullptr; }
+
+  // Each copies on first use, so that a block which the explicit mask hides is never read.
+  Matrix keys() {
+    if (!has_keys_) copy(call_.tensors.k, call_.problem.head_dim, keys_);
+    has_keys_ = true;
+    return keys_;
+  }
+
+  Matrix values() {
+    if (!has_values_) copy(call_.tensors.v, call_.problem.value_dim, values_);
+    has_values_ = true;
+    return values_;
+  }
+
+ private:
+  // Hidden keys may hold NaN, and become zeros. So do the keys that round the block up.
+  void copy(const attentile_input& tensor, int64_t dim, Matrix rows) const {
+    const auto channels = static_cast<int32_t>(dim);
+    with_element_type(call_.problem.dtype, [&]<class Element>(Element) {
+      const Element* first = static_cast<const Element*>(tensor.data) +
+                             offset_of(tensor.strides, sequence_.k_slab, range_.begin, head_);
+      const int64_t stride = tensor.strides.token;
+      const int32_t count = range_.size();
+      for (int32_t key = 0; key < round_up(count, kMaxLanes); ++key) {
+        if (key < count && terms_[key] != -kInfinity) {
+          widen(first + key * stride, channels, rows[key]);
+        } else {
+          std::fill_n(rows[key], rows.stride, 0.0F);
+        }
+      }
+    });
+  }
+
+  const Call& call_;
+  Sequence sequence_;
+  int64_t head_;
+  Range range_;
+  Matrix keys_;
+  Matrix values_;
+  std::array<float, kBlockKeys> terms_{};
+  bool has_terms_ = false;
+  bool hidden_ = false;
+  bool has_keys_ = false;
+  bool has_values_ = false;
+};
+
+}  // namespace attentile::cpu::ATTENTILE_ISA
