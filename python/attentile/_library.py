@@ -1,0 +1,52 @@
+"""Loads the compiled library, and says what it holds."""
+
+import os
+from pathlib import Path
+
+import torch
+
+_BINDING = "libattentile_torch.so"
+
+
+def directory() -> Path:
+    """The folder that holds the shared libraries."""
+    return Path(os.environ.get("ATTENTILE_LIBRARY_DIR") or Path(__file__).parent / "lib")
+
+
+def _load() -> None:
+    path = directory() / _BINDING
+    if not path.is_file():
+        raise ImportError(
+            f"attentile is not built: {path} does not exist. Run `make` in the source folder, or "
+            f"set ATTENTILE_LIBRARY_DIR to the folder that holds {_BINDING}."
+        )
+    try:
+        torch.ops.load_library(str(path))
+    except OSError as error:
+        raise ImportError(
+            f"{path} did not load: {error.__cause__ or error}. It needs PyTorch 2.10 or later, "
+            f"and this is {torch.__version__}."
+        ) from error
+
+
+_load()
+ops = torch.ops.attentile
+
+
+def built_backends() -> list[str]:
+    """The back ends in this build, as ATTENTILE_BACKEND spells them."""
+    names: str = ops.built_backends()
+    return names.split()
+
+
+def selected_backend() -> str:
+    """The back end that ATTENTILE_BACKEND names; else Hopper where it can run, else the CPU."""
+    if name := os.environ.get("ATTENTILE_BACKEND"):
+        return name
+    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+    return "hopper" if has_hopper and "hopper" in built_backends() else "cpu"
+
+
+def selected_device() -> torch.device:
+    """The device whose tensors the selected back end takes."""
+    return torch.device("cuda" if selected_backend() == "hopper" else "cpu")

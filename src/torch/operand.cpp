@@ -1,0 +1,176 @@
+#include "operand.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <limits>
+#include <stdexcept>
+#include <utility>
+
+namespace attentile::binding {
+namespace {
+
+namespace abi = torch::stable::detail;
+
+Tensor call_binary(const char* op, const Tensor& tensor, int64_t number) {
+  const Tensor scalar = allocate({}, ScalarType::Long, ATTENTILE_DEVICE_CPU);
+  *static_cast<int64_t*>(scalar.mutable_data_ptr()) = number;
+  std::array stack{abi::from(tensor), abi::from(scalar)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(op, "", stack.data(), TORCH_ABI_VERSION));
+  return abi::to<Tensor>(stack[0]);
+}
+
+}  // namespace
+
+int32_t device_of(const Tensor& tensor) {
+  return tensor.is_cpu() ? ATTENTILE_DEVICE_CPU : tensor.get_device_index();
+}
+
+Sizes sizes_of(const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  return {sizes.data(), sizes.size()};
+}
+
+std::string device_text(int32_t device) {
+  return device == ATTENTILE_DEVICE_CPU ? "cpu" : "cuda:" + std::to_string(device);
+}
+
+std::string dtype_text(ScalarType dtype) {
+  constexpr std::array<std::pair<ScalarType, const char*>, 9> kNames{
+      {{ScalarType::BFloat16, "bfloat16"},
+       {ScalarType::Half, "float16"},
+       {ScalarType::Float, "float32"},
+       {ScalarType::Double, "float64"},
+       {ScalarType::Byte, "uint8"},
+       {ScalarType::Char, "int8"},
+       {ScalarType::Int, "int32"},
+       {ScalarType::Long, "int64"},
+       {ScalarType::Bool, "bool"}}};
+  for (const auto& [known, name] : kNames) {
+    if (known == dtype) return name;
+  }
+  return torch::headeronly::toString(dtype);
+}
+
+std::string sizes_text(Sizes sizes) {
+  std::string text = "[";
+  for (const int64_t size : sizes) {
+    if (text.size() > 1) text += ", ";
+    text += std::to_string(size);
+  }
+  return text + "]";
+}
+
+Tensor allocate(Sizes sizes, ScalarType dtype, int32_t device) {
+  Operand::Axes strides{};
+  int64_t stride = 1;
+  for (size_t axis = sizes.size(); axis-- > 0;) {
+    strides.at(axis) = stride;
+    stride *= std::max<int64_t>(sizes[axis], 1);
+  }
+  const int32_t device_type =
+      device == ATTENTILE_DEVICE_CPU ? aoti_torch_device_type_cpu() : aoti_torch_device_type_cuda();
+  AtenTensorHandle handle = nullptr;
+  if (aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(),
+                               abi::to<int32_t>(abi::from(dtype)), device_type, device,
+                               &handle) != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error("could not allocate " + dtype_text(dtype) + " " + sizes_text(sizes) +
+                             " on " + device_text(device) + ", which may be out of memory");
+  }
+  return Tensor(handle);
+}
+
+Tensor saturate_lengths(const Tensor& lengths) {
+  return call_binary("aten::minimum", call_binary("aten::maximum", lengths, -1),
+                     std::numeric_limits<int32_t>::max());
+}
+
+Operand::Operand(const Tensor& tensor)
+    : tensor_(tensor),
+      // Asking for a mutable pointer would make PyTorch copy a copy-on-write input.
+      data_(const_cast<void*>(tensor.const_data_ptr())),  // NOLINT(*-const-cast)
+      dtype_(tensor.scalar_type()),
+      element_bytes_(static_cast<int64_t>(tensor.element_size())) {
+  const Sizes sizes = sizes_of(tensor);
+  std::ranges::copy_backward(sizes, sizes_.end());
+  std::ranges::copy_backward(tensor.strides(), strides_.end());
+  for (size_t axis = 0; axis < kRow; ++axis) {
+    if (sizes_[axis] == 1) strides_[axis] = 0;
+    if (strides_[axis] == 0) sizes_[axis] = std::min<int64_t>(sizes_[axis], 1);
+  }
+}
+
+Operand Operand::allocate_rows(Axes sizes, const RowFormat& format, int32_t device) {
+  sizes[kRow] = format.width;
+  return Operand(allocate(sizes, format.dtype, device));
+}
+
+bool Operand::has_format(const RowFormat& format) const {
+  if (dtype_ != format.dtype || sizes_[kRow] != format.width) return false;
+  if (sizes_[kRow] > 1 && strides_[kRow] != 1) return false;
+  const auto aligned = [&](int64_t stride) {
+    return stride * element_bytes_ % format.alignment == 0;
+  };
+  return reinterpret_cast<uintptr_t>(data_) % std::max(format.alignment, element_bytes_) == 0 &&
+         std::all_of(strides_.begin(), strides_.begin() + kRow, aligned);
+}
+
+Operand Operand::in_format(const RowFormat& format) const {
+  if (has_format(format)) return *this;
+  Operand copy = allocate_rows(sizes_, format, device_of(tensor_));
+  if (format.width > sizes_[kRow]) torch::stable::zero_(copy.tensor_);
+  copy.copy_from(*this);
+  return copy;
+}
+
+void Operand::copy_from(const Operand& source) const {
+  const int64_t count = std::min(sizes_[kRow], source.sizes_[kRow]);
+  Tensor destination = columns(count);
+  torch::stable::copy_(destination, source.columns(count));
+}
+
+bool Operand::may_overlap(const Operand& other) const {
+  const auto begin = reinterpret_cast<intptr_t>(data_);
+  const auto other_begin = reinterpret_cast<intptr_t>(other.data_);
+  return begin < other_begin + other.span_bytes() && other_begin < begin + span_bytes();
+}
+
+Tensor Operand::columns(int64_t count) const {
+  Axes sizes = sizes_;
+  sizes[kRow] = count;
+  return view_as(tensor_, sizes, strides_);
+}
+
+int64_t Operand::span_bytes() const {
+  int64_t last = 0;
+  for (size_t axis = 0; axis < kRank; ++axis) {
+    if (sizes_[axis] == 0) return 0;
+    last += (sizes_[axis] - 1) * strides_[axis];
+  }
+  return (last + 1) * element_bytes_;
+}
+
+Tensor view_as(const Tensor& tensor, const Operand::Axes& sizes, const Operand::Axes& strides) {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), Operand::kRank, sizes.data(),
+                                                        strides.data(), 0, &handle));
+  return Tensor(handle);
+}
+
+bool overlaps_itself(const Tensor& tensor) {
+  if (tensor.numel() == 0) return false;
+  std::array<std::pair<int64_t, int64_t>, Operand::kRank> axes{};
+  for (int64_t axis = 0; axis < tensor.dim(); ++axis) {
+    axes.at(axis) = {tensor.stride(axis), tensor.size(axis)};
+  }
+  std::ranges::sort(axes);
+  int64_t span = 1;
+  for (const auto& [stride, size] : axes) {
+    if (size <= 1) continue;
+    if (stride < span) return true;
+    span += stride * (size - 1);
+  }
+  return false;
+}
+
+}  // namespace attentile::binding

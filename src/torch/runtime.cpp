@@ -1,0 +1,59 @@
+#include "runtime.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include <atomic>
+#include <map>
+#include <mutex>
+
+#include "cuda_driver.h"
+#include "errors.h"
+
+namespace attentile::binding {
+namespace {
+
+uint32_t host_flag = 0;
+std::mutex device_flags_mutex;
+std::map<int32_t, uint32_t*> device_flags;
+
+void run_on_thread_pool(void* /*context*/, int32_t count, void (*task)(void*, int32_t),
+                        void* argument) {
+  torch::stable::parallel_for(0, count, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t index = begin; index < end; ++index) task(argument, static_cast<int32_t>(index));
+  });
+}
+
+std::map<int32_t, uint32_t*> copy_device_flags() {
+  const std::scoped_lock lock(device_flags_mutex);
+  return device_flags;
+}
+
+}  // namespace
+
+attentile_stream current_stream(int32_t device) {
+  attentile_stream stream{};
+  if (device == ATTENTILE_DEVICE_CPU) {
+    stream.parallel_for = run_on_thread_pool;
+    return stream;
+  }
+  // Found at run time, so that the binding also loads in a PyTorch built without CUDA.
+  static const auto get_cuda_stream = reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(
+      find_symbol("libtorch_cuda.so", "aoti_torch_get_current_cuda_stream"));
+  TORCH_ERROR_CODE_CHECK(get_cuda_stream(device, &stream.cuda_stream));
+  return stream;
+}
+
+uint32_t* error_flag(int32_t device) {
+  if (device == ATTENTILE_DEVICE_CPU) return &host_flag;
+  const std::scoped_lock lock(device_flags_mutex);
+  if (!device_flags.contains(device)) device_flags.emplace(device, allocate_device_word(device));
+  return device_flags.at(device);
+}
+
+void check_errors() {
+  uint32_t bits = std::atomic_ref(host_flag).exchange(0);
+  for (const auto& [device, flag] : copy_device_flags()) bits |= take_device_word(device, flag);
+  check(attentile_check_error_flag(bits));
+}
+
+}  // namespace attentile::binding

@@ -1,0 +1,18 @@
+// What a run takes from its surroundings: PyTorch's stream or threads, and the error flag.
+#pragma once
+
+#include <cstdint>
+
+#include "attentile/attentile.h"
+
+namespace attentile::binding {
+
+attentile_stream current_stream(int32_t device);
+
+// One for each device, made on first use. The host's serves the emulated back ends.
+uint32_t* error_flag(int32_t device);
+
+// Waits for each device that has a flag, clears the flags, and raises if one was set.
+void check_errors();
+
+}  // namespace attentile::binding
