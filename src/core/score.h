@@ -77,6 +77,19 @@ inline Score make_score(const AttentionProblem& problem, const AttentionTensors&
           .mask_dtype = problem.mask_dtype};
 }
 
+// The constants of an online softmax whose logits are its scores times `to_logit`, which is positive.
+struct SoftmaxScale {
+  static constexpr float kHeadroom = 4;  // log2 of the largest weight before the reference must move
+
+  float to_logit;
+  float to_exponent;  // for exp2
+  float headroom;     // in scores
+
+  static constexpr SoftmaxScale of(float to_logit) {
+    return {to_logit, to_logit * kLog2E, kHeadroom / (to_logit * kLog2E)};
+  }
+};
+
 struct RowResult {
   float output_scale;  // turns the weighted sum of values into the output
   float lse;

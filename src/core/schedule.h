@@ -1,0 +1,112 @@
+// How a problem is cut into works, and their order. A work is one tile of rows with all its keys.
+//
+// A unit is one sequence's set of packed heads. Units are grouped into sections whose keys fit L2
+// together, and within a section the longest tiles come first, so that the short ones fill the tail.
+#pragma once
+
+#include <cstdint>
+
+#include "core/band.h"
+#include "core/numeric.h"
+#include "core/rows.h"
+#include "core/sequence.h"
+
+namespace attentile {
+
+// Consecutive blocks of keys. They never pass the sequence's end, where memory may be dead. They
+// may start below key 0 instead, where a tensor map reads zeros.
+struct KeyBlocks {
+  int32_t first_key;
+  int32_t count;
+};
+
+// Rows that see nothing still get one block, wholly below key 0, and so need no path of their own.
+ATTENTILE_HOST_DEVICE KeyBlocks cover_keys(Range visible, int32_t keys, int32_t block_keys) {
+  if (visible.empty()) return {-block_keys, 1};
+  const int32_t count = ceil_div(visible.size(), block_keys);
+  return {lesser(visible.begin, keys - count * block_keys), count};
+}
+
+struct Work {
+  Sequence sequence;
+  Range tokens;  // may begin below 0
+  int32_t head;  // the first of the tile's query heads
+  int32_t k_head;
+  KeyBlocks blocks;  // none: the schedule has ended
+
+  ATTENTILE_HOST_DEVICE bool exists() const { return blocks.count > 0; }
+};
+
+struct TilePlace {
+  int32_t unit;
+  int32_t tile;
+};
+
+class SectionOrder {
+ public:
+  SectionOrder() = default;
+  ATTENTILE_HOST_DEVICE SectionOrder(int32_t units, int32_t tiles, int32_t section_units)
+      : tiles_(tiles), section_units_(section_units), leading_units_(units % section_units) {}
+
+  // The one smaller section goes first: the last one needs enough tiles to level the tail.
+  ATTENTILE_HOST_DEVICE TilePlace place(int32_t index) const {
+    int32_t first_unit = 0;
+    uint32_t width = leading_units_;
+    if (index >= leading_units_ * tiles_) {
+      width = section_units_;
+      const uint32_t section = (index - leading_units_ * tiles_) / (width * tiles_);
+      first_unit = leading_units_ + static_cast<int32_t>(section * width);
+    }
+    const uint32_t within = index - first_unit * tiles_;
+    return {first_unit + static_cast<int32_t>(within % width), static_cast<int32_t>(within / width)};
+  }
+
+ private:
+  int32_t tiles_ = 1;
+  int32_t section_units_ = 1;
+  int32_t leading_units_ = 0;
+};
+
+struct Tiling {
+  RowTiling rows;
+  Divisor units_per_sequence;
+  Divisor units_per_k_head;
+  int32_t section_keys;  // how many keys of one head fill a section's share of L2
+  Band band;
+
+  ATTENTILE_HOST_DEVICE int32_t works_of(int32_t queries) const {
+    return rows.tile_count(queries) * units_per_sequence.value();
+  }
+
+  // For `sequences` of the same lengths.
+  ATTENTILE_HOST_DEVICE SectionOrder order(int32_t sequences, int32_t queries, int32_t keys) const {
+    const int32_t units = sequences * units_per_sequence.value();
+    const int32_t k_heads = clamped(section_keys / greater(keys, 1), 1,
+                                    greater(units_per_k_head.quotient(units), 1));
+    return {units, rows.tile_count(queries), k_heads * units_per_k_head.value()};
+  }
+
+  // `place.unit` counts within the sequence.
+  ATTENTILE_HOST_DEVICE Work work(const Sequence& sequence, TilePlace place,
+                                  int32_t block_keys) const {
+    const Range tokens = rows.tile_tokens(sequence.queries, place.tile);
+    const Range visible = band.keys_of_any(sequence, {greater(tokens.begin, 0), tokens.end});
+    return {sequence, tokens, place.unit * rows.heads.value(),
+            units_per_k_head.quotient(place.unit), cover_keys(visible, sequence.keys, block_keys)};
+  }
+};
+
+// Where lengths are known only on the device, a kernel lists the sequences that have queries,
+// roughly longest first, each with the end of its run of work indices.
+struct ListedSequence {
+  Sequence sequence;
+  int32_t end_work;
+};
+
+struct alignas(16) ScheduleHeader {
+  uint32_t claimed_works;
+  int32_t listed_sequences;
+  int32_t listed_works;
+};
+
+}  // namespace attentile

@@ -1,0 +1,14 @@
+# Every instantiation of the forward kernel. Each row is built for BF16 and FP16, one translation
+# unit each. The emulator builds the types that the last column names.
+#
+#              head value rows keys Q      K, V   Q is read  scores  emulated
+#              size size            stages stages from
+forward_kernel(64   64    192  128  3      4      shared     plain   bf16)
+forward_kernel(64   64    128  144  4      4      registers  plain   bf16 fp16)
+forward_kernel(64   64    128  208  4      3      shared     plain   bf16)
+forward_kernel(64   64    128  128  2      4      shared     general bf16 fp16)
+forward_kernel(128  128   128  128  2      2      shared     plain   bf16 fp16)
+forward_kernel(128  128   128  96   2      3      shared     general bf16)
+forward_kernel(192  128   128  128  1      2      shared     plain   bf16)
+forward_kernel(256  256   128  80   1      2      shared     plain   bf16)
+forward_kernel(256  256   128  48   1      3      shared     general bf16 fp16)

@@ -1,0 +1,42 @@
+// The small kernels that may run before the forward kernel.
+#pragma once
+
+#include <cstdint>
+
+#include "core/mask_summary.h"
+#include "core/problem.h"
+#include "core/schedule.h"
+#include "core/sequence.h"
+#include "core/status.h"
+#include "ptx/host_types.h"
+
+namespace attentile::hopper {
+
+struct ScheduleParams {
+  ScheduleHeader* header;
+  ListedSequence* listed;  // null: only the header is reset
+  int32_t batch;
+  Lengths queries;
+  Lengths keys;
+  Tiling tiling;
+  uint32_t* error_flag;
+  attentile_output out;
+  attentile_output lse;
+  int32_t heads;
+  int32_t value_dim;
+};
+
+// Checks the lengths, lists the sequences, and gives the rows that none of them uses their result.
+Status launch_schedule(ptx::Launch launch, const ScheduleParams& params);
+
+struct SummaryParams {
+  MaskSummary summary;
+  attentile_input mask;
+  attentile_dtype dtype;
+  int32_t tokens;
+  int32_t keys;
+};
+
+Status launch_mask_summary(ptx::Launch launch, const SummaryParams& params);
+
+}  // namespace attentile::hopper

@@ -1,0 +1,126 @@
+// Block 0 lists the sequences. The other blocks clear the output rows that no work will write.
+#include <cstdint>
+
+#include "hopper/prepare.h"
+#include "ptx/driver.h"
+#include "ptx/math.h"
+#include "ptx/thread.h"
+#include "tile/registers.h"
+#include "tile/shared.h"
+
+namespace attentile::hopper {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kWarps = kThreads / tile::kWarpThreads;
+
+// Sequences are sorted by the power of two of their key count. A tally holds a number of sequences
+// in its high half and of works in its low half, so that one atomic add reserves both.
+struct Tallies {
+  static constexpr int kClasses = 33;
+  uint64_t of_class[kClasses];
+};
+
+// Calls visit(sequence, works) for the thread's share of the sequences that have queries.
+template <class Visit>
+ATTENTILE_DEVICE void for_each_sequence(const ScheduleParams& params, Visit visit) {
+  for (int32_t batch = ptx::thread_index(); batch < params.batch; batch += kThreads) {
+    const Extent queries = params.queries.extent(batch);
+    const Extent keys = params.keys.extent(batch);
+    const uint32_t errors = queries.errors | keys.errors;
+    if (errors != 0 && params.error_flag != nullptr) ptx::atomic_or(params.error_flag, errors);
+    if (queries.length == 0) continue;
+    visit(make_sequence(batch, queries, keys), params.tiling.works_of(queries.length));
+  }
+}
+
+ATTENTILE_DEVICE void list_sequences(const ScheduleParams& params) {
+  auto& tallies = ptx::shared_storage<Tallies>();
+  const auto reserve = [&](const Sequence& sequence, int32_t works) {
+    return ptx::atomic_add(&tallies.of_class[ptx::leading_zeros(sequence.keys)],
+                           uint64_t{1} << 32U | static_cast<uint32_t>(works));
+  };
+  if (ptx::thread_index() < Tallies::kClasses) tallies.of_class[ptx::thread_index()] = 0;
+  ptx::sync_block();
+  for_each_sequence(params, reserve);
+  ptx::sync_block();
+  if (ptx::thread_index() == 0) {
+    uint64_t before = 0;
+    for (uint64_t& tally : tallies.of_class) {
+      const uint64_t own = tally;
+      tally = before;
+      before += own;
+    }
+    *params.header = {0, static_cast<int32_t>(before >> 32U), static_cast<int32_t>(before)};
+  }
+  ptx::sync_block();
+  for_each_sequence(params, [&](const Sequence& sequence, int32_t works) {
+    const uint64_t before = reserve(sequence, works);
+    params.listed[before >> 32U] = {sequence, static_cast<int32_t>(before) + works};
+  });
+}
+
+// One warp clears every `step`th token of the range, from its `first`.
+ATTENTILE_DEVICE void clear_rows(const ScheduleParams& params, int32_t slab, Range tokens,
+                                 int32_t first, int32_t step) {
+  const int32_t chunks = params.value_dim / 8;
+  for (int32_t token = tokens.begin + first; token < tokens.end; token += step) {
+    for (int32_t head = ptx::lane_index() / 8; head < params.heads; head += 4) {
+      auto* row = reinterpret_cast<tile::Chunk*>(static_cast<uint16_t*>(params.out.data) +
+                                                 offset_of(params.out.strides, slab, token, head));
+      for (int32_t chunk = ptx::lane_index() % 8; chunk < chunks; chunk += 8) row[chunk] = {};
+      if (params.lse.data != nullptr) {
+        static_cast<float*>(params.lse.data)[offset_of(params.lse.strides, slab, token, head)] =
+            -kInfinity;
+      }
+    }
+  }
+}
+
+ATTENTILE_DEVICE void clear_unused_rows(const ScheduleParams& params, int32_t warp, int32_t warps) {
+  const Lengths& queries = params.queries;
+  const Range all{0, queries.tokens};
+  if (queries.starts != nullptr) {
+    const Range span = queries.packed_span(params.batch);
+    clear_rows(params, 0, {0, span.begin}, warp, warps);
+    clear_rows(params, 0, {span.end, all.end}, warp, warps);
+  }
+  // Few sequences share the warps out; many take one each.
+  const int32_t team = greater(warps / greater(params.batch, 1), 1);
+  const int32_t teams = warps / team;
+  if (warp >= teams * team) return;
+  for (int32_t batch = warp / team; batch < params.batch; batch += teams) {
+    const Extent extent = queries.extent(batch);
+    if ((extent.errors & ATTENTILE_ERROR_CU_SEQLENS_Q) != 0) {
+      // Whatever lies between its two offsets has no owner.
+      const Range between = all.intersect({queries.starts[batch], queries.starts[batch + 1]});
+      if (!between.empty()) clear_rows(params, 0, between, warp % team, team);
+    }
+    clear_rows(params, extent.slab, {extent.length, extent.owned}, warp % team, team);
+  }
+}
+
+ATTENTILE_KERNEL(kThreads) void make_schedule(const ATTENTILE_GRID_CONSTANT ScheduleParams params) {
+  ptx::allow_next_kernel();
+  ptx::wait_for_previous_kernel();
+  if (params.listed == nullptr) {
+    if (ptx::thread_index() == 0) *params.header = {};
+  } else if (ptx::block_index() == 0) {
+    list_sequences(params);
+  } else {
+    clear_unused_rows(params, (ptx::block_index() - 1) * kWarps + tile::warp_index(),
+                      (ptx::block_count() - 1) * kWarps);
+  }
+}
+
+}  // namespace
+
+Status launch_schedule(ptx::Launch launch, const ScheduleParams& params) {
+  const bool has_unused_rows = params.queries.starts != nullptr || params.queries.used != nullptr;
+  launch.blocks = has_unused_rows ? 1 + launch.blocks : 1;
+  launch.threads = kThreads;
+  launch.shared_bytes = sizeof(Tallies);
+  return ptx::launch<make_schedule>(launch, params);
+}
+
+}  // namespace attentile::hopper

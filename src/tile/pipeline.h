@@ -1,0 +1,85 @@
+// Hand-overs between warps.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/mbarrier.h"
+#include "ptx/thread.h"
+#include "tile/registers.h"
+
+namespace attentile::tile {
+
+// One side's place in a ring of kStages buffers. It counts through two rounds, since a barrier's
+// phase tells only an odd round from an even one.
+template <int kStages>
+class Cursor {
+ public:
+  ATTENTILE_DEVICE uint32_t stage() const { return count_ % kStages; }
+  ATTENTILE_DEVICE uint32_t parity() const { return count_ / kStages % 2; }
+
+  ATTENTILE_DEVICE void advance() {
+    constexpr bool kWrapsByItself = (kStages & (kStages - 1)) == 0;
+    ++count_;
+    if (!kWrapsByItself && count_ == 2 * kStages) count_ = 0;
+  }
+
+ private:
+  uint32_t count_ = 0;
+};
+
+// The barriers of a ring of buffers that one thread fills and whole warps drain.
+template <int kStages>
+class Pipeline {
+ public:
+  ATTENTILE_DEVICE void init(int reading_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      ptx::mbarrier_init(full_[stage], 1);
+      ptx::mbarrier_init(empty_[stage], reading_warps);
+    }
+  }
+
+  ATTENTILE_DEVICE void wait_empty(Cursor<kStages> at) {
+    ptx::mbarrier_wait(empty_[at.stage()], at.parity() ^ 1U);
+  }
+
+  // The writer arrives here once, with the bytes that it has asked for.
+  ATTENTILE_DEVICE ptx::Mbarrier& full(Cursor<kStages> at) { return full_[at.stage()]; }
+
+  ATTENTILE_DEVICE void wait_full(Cursor<kStages> at) { ptx::mbarrier_wait(full(at), at.parity()); }
+
+  ATTENTILE_DEVICE void release(Cursor<kStages> at) {
+    ptx::sync_warp();
+    if (ptx::elect_one()) ptx::mbarrier_arrive(empty_[at.stage()]);
+  }
+
+ private:
+  ptx::Mbarrier full_[kStages];
+  ptx::Mbarrier empty_[kStages];
+};
+
+// Warpgroups start their products in rotation, so that one's softmax runs under another's products.
+// Uses the named barriers from 1 to kWarpgroups.
+template <int kWarpgroups>
+class Turns {
+ public:
+  ATTENTILE_DEVICE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
+    if (warpgroup == kWarpgroups - 1) pass();
+  }
+
+  ATTENTILE_DEVICE void take() const { ptx::named_barrier_sync(1 + warpgroup_, kPair); }
+
+  ATTENTILE_DEVICE void pass() const {
+    ptx::named_barrier_arrive(warpgroup_ == kWarpgroups - 1 ? 1 : 2 + warpgroup_, kPair);
+  }
+
+  // Leaves no barrier half full.
+  ATTENTILE_DEVICE void end() const {
+    if (warpgroup_ == 0) take();
+  }
+
+ private:
+  static constexpr int kPair = 2 * kWarpgroupThreads;
+  int warpgroup_;
+};
+
+}  // namespace attentile::tile

@@ -1,0 +1,95 @@
+// Tiles of 64 rows that a warpgroup holds in registers. Each thread has two rows, eight apart, and
+// of every eight columns two adjacent ones. The four lanes that share rows are a quad.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/math.h"
+#include "ptx/matrix.h"
+#include "ptx/thread.h"
+#include "ptx/wgmma.h"
+#include "tile/shared.h"
+
+namespace attentile::tile {
+
+inline constexpr int kWarpThreads = 32;
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kThreadRows = 2;
+
+// Read from one lane, so that the compiler knows the whole warp agrees.
+ATTENTILE_DEVICE int warp_index() { return ptx::shuffle(ptx::thread_index() / kWarpThreads, 0); }
+
+ATTENTILE_DEVICE int lane_in_quad() { return ptx::lane_index() % 4; }
+
+// The thread's rows within its warpgroup's 64.
+ATTENTILE_DEVICE int thread_row(int row) {
+  return ptx::thread_index() % kWarpgroupThreads / kWarpThreads * 16 + ptx::lane_index() / 4 +
+         8 * row;
+}
+
+// A thread's slot s of a row is column first_column() + slot_offset(s).
+ATTENTILE_DEVICE int first_column() { return 2 * lane_in_quad(); }
+constexpr int slot_offset(int slot) { return slot / 2 * 8 + slot % 2; }
+
+ATTENTILE_DEVICE float quad_max(float value) {
+  value = ptx::max(value, ptx::shuffle_xor(value, 1));
+  return ptx::max(value, ptx::shuffle_xor(value, 2));
+}
+
+ATTENTILE_DEVICE float quad_sum(float value) {
+  value += ptx::shuffle_xor(value, 1);
+  return value + ptx::shuffle_xor(value, 2);
+}
+
+template <int kColumns>
+struct Accumulator {
+  static constexpr int kSlots = kColumns / 4;
+
+  float sums[kColumns / 2];
+
+  ATTENTILE_DEVICE float& at(int row, int slot) { return sums[slot / 2 * 4 + row * 2 + slot % 2]; }
+
+  // Calls visit(value, row, slot) on each of the thread's elements.
+  template <class Visit>
+  ATTENTILE_DEVICE void for_each(Visit visit) {
+    ATTENTILE_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) visit(sums[i], i / 2 % 2, i / 4 * 2 + i % 2);
+  }
+
+  ATTENTILE_DEVICE void pin() {
+    for_each([](float& value, int, int) { ptx::pin(value); });
+  }
+};
+
+// The left operand of a product.
+template <class Element, int kColumns>
+struct Operand {
+  static constexpr int kSteps = kColumns / 16;
+
+  uint32_t words[kSteps][4];
+
+  ATTENTILE_DEVICE void round_from(const Accumulator<kColumns>& source) {
+    ATTENTILE_UNROLL
+    for (int i = 0; i < 4 * kSteps; ++i) {
+      words[i / 4][i % 4] = ptx::pack<Element>(source.sums[2 * i], source.sums[2 * i + 1]);
+    }
+  }
+
+  template <int kRows>
+  ATTENTILE_DEVICE void load(const SharedTile<Element, kRows, kColumns>& source, int first_row) {
+    const int lane = ptx::lane_index();
+    const int row = first_row + thread_row(0) / 16 * 16 + lane % 16;
+    ATTENTILE_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      ptx::load_matrices(words[step], source.chunk(row, 2 * step + lane / 16));
+    }
+  }
+
+  ATTENTILE_DEVICE void pin() {
+    ATTENTILE_UNROLL
+    for (int i = 0; i < 4 * kSteps; ++i) ptx::pin(words[i / 4][i % 4]);
+  }
+};
+
+}  // namespace attentile::tile

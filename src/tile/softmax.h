@@ -1,0 +1,116 @@
+// Online softmax over the blocks of a row, with a lazy maximum.
+//
+// Weights are taken against a reference score that moves only when a score exceeds it by a factor
+// of 16 in weight. So most blocks need no shuffle and no rescaling of the output. Whether a row's
+// reference moves depends on that row alone.
+#pragma once
+
+#include "core/numeric.h"
+#include "core/score.h"
+#include "ptx/math.h"
+#include "ptx/thread.h"
+#include "tile/registers.h"
+
+namespace attentile::tile {
+
+// The `Math` of core/score.h.
+struct FastMath {
+  ATTENTILE_DEVICE static float exp(float x) { return ptx::exp2(x * kLog2E); }
+  ATTENTILE_DEVICE static float log(float x) { return ptx::log2(x) * kLn2; }
+  ATTENTILE_DEVICE static float tanh(float x) { return ptx::tanh(x); }
+  ATTENTILE_DEVICE static float abs(float x) { return ptx::abs(x); }
+  ATTENTILE_DEVICE static float reciprocal(float x) { return ptx::reciprocal(x); }
+};
+
+class OnlineSoftmax {
+ public:
+  // Turns a row's first block of scores into weights.
+  template <int kColumns>
+  ATTENTILE_DEVICE void start(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
+    ATTENTILE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row) {
+      reference_[row] = quad_max(thread_max(scores, row));
+    }
+    adopt_references(scores, scale);
+    exponentiate<true>(scores, scale);
+  }
+
+  // Likewise for a later block. Call rescale() before these weights are added to the output.
+  template <int kColumns>
+  ATTENTILE_DEVICE void update(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
+    const float highest[kThreadRows] = {thread_max(scores, 0), thread_max(scores, 1)};
+    moved_ = ptx::any_lane(highest[0] > limit_[0] || highest[1] > limit_[1]);
+    if (moved_) {
+      ATTENTILE_UNROLL
+      for (int row = 0; row < kThreadRows; ++row) {
+        const float top = quad_max(highest[row]);
+        const bool moves = top > reference_[row] + scale.headroom;
+        factor_[row] = moves ? ptx::exp2((reference_[row] - top) * scale.to_exponent) : 1.0F;
+        if (moves) reference_[row] = top;
+        sum_[row] *= factor_[row];
+      }
+      adopt_references(scores, scale);
+    }
+    exponentiate<false>(scores, scale);
+  }
+
+  template <int kColumns>
+  ATTENTILE_DEVICE void rescale(Accumulator<kColumns>& output) const {
+    if (moved_) output.for_each([&](float& value, int row, int) { value *= factor_[row]; });
+  }
+
+  ATTENTILE_DEVICE RowResult finish(int row, float sink, const SoftmaxScale& scale) const {
+    return finish_row<FastMath>(reference_[row] * scale.to_logit, quad_sum(sum_[row]), sink);
+  }
+
+ private:
+  // Beyond this exponent, the rounding of reference * scale would show in the weights.
+  static constexpr float kLargestFoldedOffset = 4096;
+
+  template <int kColumns>
+  ATTENTILE_DEVICE static float thread_max(Accumulator<kColumns>& scores, int row) {
+    float even = scores.at(row, 0);
+    float odd = scores.at(row, 1);
+    ATTENTILE_UNROLL
+    for (int slot = 2; slot < scores.kSlots; slot += 2) {
+      even = ptx::max(even, scores.at(row, slot));
+      odd = ptx::max(odd, scores.at(row, slot + 1));
+    }
+    return ptx::max(even, odd);
+  }
+
+  // A reference is normally folded into the exponent's multiply-add. A huge one is subtracted here
+  // instead, and its limit of -inf brings each later block of the row back here.
+  template <int kColumns>
+  ATTENTILE_DEVICE void adopt_references(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
+    float subtracted[kThreadRows];
+    ATTENTILE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row) {
+      const float offset = reference_[row] * -scale.to_exponent;
+      const bool folded = ptx::abs(offset) <= kLargestFoldedOffset;
+      offset_[row] = folded ? offset : 0.0F;
+      limit_[row] = folded ? reference_[row] + scale.headroom : -kInfinity;
+      subtracted[row] = folded || reference_[row] == -kInfinity ? 0.0F : reference_[row];
+    }
+    if (ptx::any_lane(subtracted[0] != 0 || subtracted[1] != 0)) {
+      scores.for_each([&](float& score, int row, int) { score -= subtracted[row]; });
+    }
+  }
+
+  template <bool kFirst, int kColumns>
+  ATTENTILE_DEVICE void exponentiate(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
+    scores.for_each([&](float& score, int row, int slot) {
+      score = ptx::exp2(ptx::fma(score, scale.to_exponent, offset_[row]));
+      sum_[row] = kFirst && slot == 0 ? score : sum_[row] + score;
+    });
+  }
+
+  float reference_[kThreadRows];
+  float limit_[kThreadRows];   // a score above it needs the slow path
+  float offset_[kThreadRows];  // added to the exponent
+  float sum_[kThreadRows];     // of this thread's weights only
+  float factor_[kThreadRows];  // owed to the output, if moved_
+  bool moved_;
+};
+
+}  // namespace attentile::tile

@@ -1,0 +1,50 @@
+// Writes an accumulator's rows to global memory, straight from registers. That takes no shared
+// memory and no barrier, and lets each row have its own address.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/math.h"
+#include "ptx/thread.h"
+#include "tile/registers.h"
+#include "tile/shared.h"
+
+namespace attentile::tile {
+
+// Lanes that differ in `lane_bit` trade: the lower one's `high` for the upper one's `low`.
+ATTENTILE_DEVICE void trade(uint32_t& low, uint32_t& high, int lane_bit) {
+  const bool upper = (ptx::lane_index() & lane_bit) != 0;
+  const uint32_t received = ptx::shuffle_xor(upper ? low : high, lane_bit);
+  low = upper ? received : low;
+  high = upper ? high : received;
+}
+
+// Word w of lane l becomes word l of lane w.
+ATTENTILE_DEVICE void transpose_quad(Chunk& chunk) {
+  trade(chunk.words[0], chunk.words[1], 1);
+  trade(chunk.words[2], chunk.words[3], 1);
+  trade(chunk.words[0], chunk.words[2], 2);
+  trade(chunk.words[1], chunk.words[3], 2);
+}
+
+// Stores the first `columns` (a multiple of 8, or 0) of one of the thread's rows, times `scale`.
+template <class Element, int kColumns>
+ATTENTILE_DEVICE void store_row(Element* destination, int columns, Accumulator<kColumns>& source,
+                                int row, float scale) {
+  Chunk* const first = reinterpret_cast<Chunk*>(destination) + lane_in_quad();
+  const int reach = columns - 8 * lane_in_quad();
+  ATTENTILE_UNROLL
+  for (int group = 0; group < kColumns / 32; ++group) {
+    Chunk chunk;
+    ATTENTILE_UNROLL
+    for (int word = 0; word < 4; ++word) {
+      const int slot = 8 * group + 2 * word;
+      chunk.words[word] =
+          ptx::pack<Element>(source.at(row, slot) * scale, source.at(row, slot + 1) * scale);
+    }
+    transpose_quad(chunk);
+    if (32 * group < reach) first[4 * group] = chunk;
+  }
+}
+
+}  // namespace attentile::tile
