@@ -1,0 +1,5 @@
+import sys
+
+from attentile._cli import main
+
+sys.exit(main())

@@ -1,0 +1,96 @@
+"""Steady-state timing.
+
+A GPU is power-limited: it runs faster for its first tens of milliseconds than it can keep up, which
+flatters whoever goes first. So each turn starts with an unmeasured stretch, and the order rotates.
+"""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import torch
+
+_WARM_UP_SECONDS = 0.150
+_TIMED_SECONDS = 0.100
+# A graph holds enough calls to last this long, which hides the gap between replays.
+_GRAPH_SECONDS = 0.002
+
+Calls = Sequence[Callable[[], object]]
+
+
+class Timer(Protocol):
+    def take_turn(self) -> float:
+        """Warms up, then returns the mean seconds a call takes."""
+
+
+class CpuTimer:
+    """Times eager calls by the clock."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+
+    def take_turn(self) -> float:
+        self._run_for(_WARM_UP_SECONDS)
+        return self._run_for(_TIMED_SECONDS)
+
+    def _run_for(self, seconds: float) -> float:
+        start, count = time.perf_counter(), 0
+        while (elapsed := time.perf_counter() - start) < seconds or count == 0:
+            self._calls[count % len(self._calls)]()
+            count += 1
+        return elapsed / count
+
+
+class GraphTimer:
+    """Times replays of a CUDA graph of the calls, with events."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._capture(calls)
+        if self._replay_seconds < _GRAPH_SECONDS:
+            self._capture(list(calls) * math.ceil(_GRAPH_SECONDS / self._replay_seconds))
+
+    def take_turn(self) -> float:
+        self._replay_seconds = self._replay(
+            unmeasured=math.ceil(_WARM_UP_SECONDS / self._replay_seconds),
+            timed=math.ceil(_TIMED_SECONDS / self._replay_seconds),
+        )
+        return self._replay_seconds / self._call_count
+
+    def _capture(self, calls: Calls) -> None:
+        # The graph refers to tensors that only the calls keep alive.
+        self._calls = calls
+        self._call_count = len(calls)
+        self._graph = torch.cuda.CUDAGraph()
+        torch.cuda.synchronize()
+        stream = torch.cuda.Stream()
+        with torch.cuda.stream(stream):
+            calls[0]()  # Libraries set up a new stream on first use, which a capture forbids.
+            with torch.cuda.graph(self._graph, stream=stream):
+                for call in calls:
+                    call()
+        self._replay_seconds = self._replay(unmeasured=1, timed=1)
+
+    def _replay(self, *, unmeasured: int, timed: int) -> float:
+        """Mean seconds a replay. All are queued at once, so the card never rests in between."""
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        for _ in range(unmeasured):
+            self._graph.replay()
+        start.record()
+        for _ in range(timed):
+            self._graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000 / timed
+
+
+def median_seconds(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:
+    """Each timer's median over the rounds, each of which starts one contender later."""
+    names = list(timers)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for first in range(rounds):
+        for turn in range(len(names)):
+            name = names[(first + turn) % len(names)]
+            samples[name].append(timers[name].take_turn())
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}

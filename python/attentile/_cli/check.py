@@ -1,0 +1,82 @@
+"""Run a quick self-test against the FP64 reference."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from rich.console import Console
+from rich.text import Text
+
+import attentile
+from attentile import _library
+from attentile._reference import assert_accurate
+
+_HEADS, _KV_HEADS, _QUERIES, _KEYS = 4, 2, 150, 211
+
+
+class _Case(NamedTuple):
+    name: str
+    options: dict[str, Any]
+    head_dim: int = 64
+    value_dim: int = 64
+    dtype: torch.dtype = torch.bfloat16
+
+
+def run(arguments: Namespace, console: Console) -> int:
+    backend = _library.selected_backend()
+    generator = torch.Generator().manual_seed(0)
+    cases = list(_cases(backend, generator))
+    passed = 0
+    for case in cases:
+        try:
+            _check(case, generator)
+        except (AssertionError, RuntimeError, ValueError) as error:
+            console.print(Text.assemble(("FAILED  ", "red"), f"{case.name}: {error}"))
+        else:
+            console.print(Text.assemble(("ok      ", "green"), case.name))
+            passed += 1
+    console.print(f"{passed} of {len(cases)} checks passed on {backend}.", markup=False)
+    return int(passed < len(cases))
+
+
+def _cases(backend: str, generator: torch.Generator) -> Iterator[_Case]:
+    causal = {"causal": True}
+    yield _Case("no mask", {})
+    yield _Case("causal, FP16", causal, dtype=torch.float16)
+    if backend == "cpu":
+        yield _Case("causal, FP32", causal, dtype=torch.float32)
+    for head_dim, value_dim in ((128, 128), (192, 128), (256, 256)):
+        yield _Case(f"causal, head sizes {head_dim}/{value_dim}", causal, head_dim, value_dim)
+    sinks = torch.randn(_HEADS, generator=generator)
+    yield _Case("window and sinks", {"window": (31, 0), "sinks": sinks})
+    yield _Case("chunks and softcap", {**causal, "chunk": 64, "softcap": 5.0})
+    slopes = torch.rand(_HEADS, generator=generator)
+    key_mask = torch.rand(1, _KEYS, generator=generator) < 0.7
+    yield _Case("ALiBi and key mask", {"alibi_slopes": slopes, "key_mask": key_mask})
+    yield _Case("explicit mask", {"mask": torch.rand(_QUERIES, _KEYS, generator=generator) < 0.5})
+    starts = {
+        "cu_seqlens_q": torch.tensor([0, 7, 7, _QUERIES], dtype=torch.int32),
+        "cu_seqlens_k": torch.tensor([0, 40, 45, _KEYS], dtype=torch.int32),
+    }
+    yield _Case("packed sequences", {**causal, **starts})
+
+
+def _check(case: _Case, generator: torch.Generator) -> None:
+    device = _library.selected_device()
+    batch = () if "cu_seqlens_q" in case.options else (1,)
+    q, k, v = (
+        torch.randn(*batch, *shape, generator=generator).to(device, case.dtype)
+        for shape in (
+            (_QUERIES, _HEADS, case.head_dim),
+            (_KEYS, _KV_HEADS, case.head_dim),
+            (_KEYS, _KV_HEADS, case.value_dim),
+        )
+    )
+    options: dict[str, Any] = {
+        name: value.to(device) if isinstance(value, torch.Tensor) else value
+        for name, value in case.options.items()
+    }
+    out, lse = attentile.attention(q, k, v, return_lse=True, **options)
+    attentile.check_errors()
+    assert_accurate(out, q, k, v, lse=lse, **options)
