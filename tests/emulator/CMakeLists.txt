@@ -1,0 +1,33 @@
+# The emulator. Whatever links it finds this folder's ptx/ before src/ptx/.
+add_library(attentile_emulator STATIC
+  runtime/cluster.cpp
+  runtime/collective.cpp
+  runtime/deadlock.cpp
+  runtime/driver.cpp
+  runtime/fault.cpp
+  runtime/fiber.cpp
+  runtime/machine.cpp
+  runtime/matrix.cpp
+  runtime/mbarrier.cpp
+  runtime/product.cpp
+  runtime/shared_memory.cpp
+  runtime/tensor_core.cpp
+  runtime/thread.cpp
+  runtime/tma.cpp)
+target_include_directories(attentile_emulator PUBLIC
+  ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(attentile_emulator PUBLIC ATTENTILE_EMULATED)
+# GCC notes an ABI change of 2011 at every kernel that takes a tensor map by value.
+target_compile_options(attentile_emulator PUBLIC -fno-strict-aliasing -Wno-psabi)
+
+attentile_hopper_sources(sources cpp)
+if(sources)
+  add_library(attentile_emulated SHARED backend.cpp ${sources})
+  target_include_directories(attentile_emulated PRIVATE ${PROJECT_BINARY_DIR}/generated)
+  target_compile_options(attentile_emulated PRIVATE $<$<CONFIG:Release>:-O2>)
+  target_link_libraries(attentile_emulated PRIVATE attentile_emulator)
+  target_link_options(attentile_emulated PRIVATE LINKER:--no-undefined
+    LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  target_link_libraries(attentile PRIVATE attentile_emulated)
+  target_compile_definitions(attentile PRIVATE ATTENTILE_WITH_EMULATOR)
+endif()

@@ -1,0 +1,22 @@
+// The emulated src/ptx/mbarrier.h.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/thread.h"
+
+namespace attentile::ptx {
+
+struct Mbarrier {
+  uint64_t state;
+};
+
+void mbarrier_init(Mbarrier& barrier, uint32_t arrivals);
+void fence_mbarrier_init();
+void mbarrier_arrive(Mbarrier& barrier);
+void mbarrier_arrive_expecting(Mbarrier& barrier, uint32_t bytes);
+void mbarrier_arrive_remote(Mbarrier& barrier, int rank);
+void mbarrier_wait(Mbarrier& barrier, uint32_t parity);
+void fence_async_proxy();
+
+}  // namespace attentile::ptx

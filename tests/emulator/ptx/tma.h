@@ -1,0 +1,21 @@
+// The emulated src/ptx/tma.h.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/host_types.h"
+#include "ptx/mbarrier.h"
+#include "ptx/thread.h"
+
+namespace attentile::ptx {
+
+enum class Eviction : uint64_t { kNormal, kFirst, kLast };
+
+void prefetch_tensor_map(const TensorMap& map);
+void tma_load(void* shared, const TensorMap& map, const int32_t (&at)[4], Mbarrier& barrier,
+              Eviction eviction);
+void tma_load_multicast(void* shared, const TensorMap& map, const int32_t (&at)[4],
+                        Mbarrier& barrier, uint16_t ranks, Eviction eviction);
+void tma_prefetch_to_l2(const TensorMap& map, const int32_t (&at)[4]);
+
+}  // namespace attentile::ptx

@@ -1,0 +1,87 @@
+// ldmatrix, stmatrix and mma.sync.
+#include "ptx/matrix.h"
+
+#include <array>
+#include <numeric>
+
+#include "ptx/math.h"
+#include "ptx/mma.h"
+#include "runtime/collective.h"
+
+namespace attentile::emulator {
+namespace {
+
+void check_row(const void* row, const char* instruction) {
+  this_thread().block->shared.offset_of(row, kChunkBytes, kChunkBytes, instruction);
+}
+
+float element(bool is_bf16, uint32_t word, int half) {
+  const auto bits = static_cast<uint16_t>(word >> (16 * half));
+  return is_bf16 ? ptx::to_float(Bf16{bits}) : ptx::to_float(Fp16{bits});
+}
+
+}  // namespace
+
+void mma(bool is_bf16, float* sums, const uint32_t* a, const uint32_t* b) {
+  struct {
+    float* sums;
+    const uint32_t* a;
+    const uint32_t* b;
+  } mine{sums, a, b};
+  collective("mma", mine, [is_bf16](auto of) {
+    std::array<std::array<float, 16>, 16> rows{};
+    std::array<std::array<float, 16>, 8> columns{};
+    for (int lane = 0; lane < kWarpLanes; ++lane) {
+      for (int half = 0; half < 2; ++half) {
+        const int k = 2 * (lane % 4) + half;
+        for (int i = 0; i < 4; ++i) {
+          rows[lane / 4 + 8 * (i % 2)][k + 8 * (i / 2)] = element(is_bf16, of(lane).a[i], half);
+        }
+        for (int i = 0; i < 2; ++i)
+          columns[lane / 4][k + 8 * i] = element(is_bf16, of(lane).b[i], half);
+      }
+    }
+    for (int lane = 0; lane < kWarpLanes; ++lane) {
+      for (int i = 0; i < 4; ++i) {
+        const auto& row = rows[lane / 4 + 8 * (i / 2)];
+        const auto& column = columns[2 * (lane % 4) + i % 2];
+        of(lane).sums[i] =
+            std::inner_product(row.begin(), row.end(), column.begin(), of(lane).sums[i]);
+      }
+    }
+  });
+}
+
+}  // namespace attentile::emulator
+
+namespace attentile::ptx {
+
+using namespace emulator;
+
+void load_matrices(uint32_t (&words)[4], const void* shared_row) {
+  check_row(shared_row, "load_matrices");
+  struct {
+    uint32_t* words;
+    const uint32_t* row;
+  } mine{words, static_cast<const uint32_t*>(shared_row)};
+  collective("load_matrices", mine, [](auto of) {
+    for (int lane = 0; lane < kWarpLanes; ++lane) {
+      for (int m = 0; m < 4; ++m) of(lane).words[m] = of(8 * m + lane / 4).row[lane % 4];
+    }
+  });
+}
+
+void store_matrices(void* shared_row, const uint32_t (&words)[4]) {
+  check_row(shared_row, "store_matrices");
+  struct {
+    const uint32_t* words;
+    uint32_t* row;
+  } mine{words, static_cast<uint32_t*>(shared_row)};
+  collective("store_matrices", mine, [](auto of) {
+    for (int lane = 0; lane < kWarpLanes; ++lane) {
+      for (int m = 0; m < 4; ++m) of(8 * m + lane / 4).row[lane % 4] = of(lane).words[m];
+    }
+  });
+}
+
+}  // namespace attentile::ptx
