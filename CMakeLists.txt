@@ -39,3 +39,5 @@ endif()
 if(ATTENTILE_TESTS)
   add_subdirectory(tests/cpp)
 endif()
+
+include(cmake/Install.cmake)
