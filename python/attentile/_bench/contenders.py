@@ -82,7 +82,7 @@ def _flex(workload: Workload) -> Call | None:
 
     tokens = _tokens_per_item(workload)
     block_mask = create_block_mask(_mask_rule(workload), None, None, tokens, tokens, device="cuda")
-    compiled: Callable[..., Tensor] = torch.compile(flex_attention, dynamic=False)  # type: ignore[assignment]
+    compiled: Any = torch.compile(flex_attention, dynamic=False)
     return _heads_first(lambda q, k, v: compiled(q, k, v, block_mask=block_mask, enable_gqa=True))
 
 

@@ -46,6 +46,8 @@ class CpuTimer:
 class GraphTimer:
     """Times replays of a CUDA graph of the calls, with events."""
 
+    _replay_seconds: float
+
     def __init__(self, calls: Calls) -> None:
         self._capture(calls)
         if self._replay_seconds < _GRAPH_SECONDS:

@@ -1,0 +1,1 @@
+"""The mask function and the attention function that transformers calls."""

@@ -1,0 +1,279 @@
+"""Small random transformers models on attentile, against the same models on eager attention."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+
+import attentile
+from attentile._library import selected_backend, selected_device
+from attentile.integrations.transformers import register
+
+VOCABULARY = 97
+TOKENS = 21
+# Large weights make attention sharp, so that a wrong mask moves the logits a long way.
+SMALL = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 64,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "initializer_range": 0.15,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+DECODER = {**SMALL, "num_key_value_heads": 1, "head_dim": 64}
+DECODERS = {
+    "smollm2": lambda: hf.LlamaConfig(
+        **{**DECODER, "hidden_size": 72, "num_attention_heads": 9, "num_key_value_heads": 3}
+    ),
+    "window": lambda: hf.MistralConfig(**DECODER, sliding_window=6),
+    "softcap": lambda: hf.Gemma2Config(
+        **DECODER, sliding_window=6, attn_logit_softcapping=1.0, query_pre_attn_scalar=32
+    ),
+    "sinks": lambda: hf.GptOssConfig(
+        **DECODER, sliding_window=6, num_local_experts=1, num_experts_per_tok=1
+    ),
+    "chunks": lambda: hf.Llama4TextConfig(
+        **DECODER,
+        attention_chunk_size=8,
+        intermediate_size_mlp=64,
+        moe_layers=[],
+        no_rope_layers=[1, 0],
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    register()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The options of every call that reaches attentile."""
+    seen, attention = [], attentile.attention
+
+    def spy(q, k, v, **options):
+        seen.append(options)
+        return attention(q, k, v, **options)
+
+    monkeypatch.setattr(attentile, "attention", spy)
+    return seen
+
+
+class Models:
+    """One set of weights on attentile, on eager attention, and on eager attention in FP32."""
+
+    def __init__(self, auto_class, config):
+        self.device = selected_device()
+        self.dtype = torch.float32 if selected_backend() == "cpu" else torch.float16
+
+        def build(implementation):
+            options = {"attn_implementation": implementation}
+            if hasattr(config, "num_local_experts"):
+                options["experts_implementation"] = "eager"
+            return auto_class.from_config(copy.deepcopy(config), **options).eval()
+
+        self.ours = build("attentile").to(self.device, self.dtype)
+        self.eager = build("eager").to(self.device, self.dtype)
+        self.eager.load_state_dict(self.ours.state_dict())
+        self.exact = copy.deepcopy(self.eager).float()
+
+    def tokens(self, count=TOKENS):
+        return torch.randint(2, VOCABULARY, (2, count)).to(self.device)
+
+    def padding(self, side, count=TOKENS):
+        mask = torch.ones(2, count, dtype=torch.long, device=self.device)
+        hidden = {"none": [], "left": [0, 1, 2], "right": [-3, -2, -1], "holes": [2, 5, 6]}
+        mask[1, hidden[side]] = 0
+        return mask
+
+    def assert_match(self, run, result=None):
+        """`run(model)`, or `result`, is at most three times as far from FP32 as eager is."""
+        result = run(self.ours) if result is None else result
+        exact = run(self.exact)
+        eager_error = (run(self.eager) - exact).abs().max()
+        assert (result - exact).abs().max() <= 3 * eager_error + 1e-4 * exact.abs().max()
+
+
+def decoder(name):
+    return Models(hf.AutoModelForCausalLM, DECODERS[name]())
+
+
+def used_explicit_mask(calls):
+    assert calls
+    return any(options.get("mask") is not None for options in calls)
+
+
+@pytest.mark.parametrize("side", ["none", "left", "right", "holes"])
+@pytest.mark.parametrize("name", DECODERS)
+def test_decoder_with_padding(calls, name, side):
+    models = decoder(name)
+    tokens, mask = models.tokens(), models.padding(side)
+    models.assert_match(lambda model: model(tokens, attention_mask=mask).logits[mask.bool()])
+    assert used_explicit_mask(calls) == ((name, side) == ("chunks", "left"))
+    if side == "none":
+        assert all(options["key_mask"] is None for options in calls)
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("side", ["none", "left"])
+@pytest.mark.parametrize("name", DECODERS)
+def test_generation(calls, name, side, cache):
+    if (name, cache) == ("chunks", "static"):
+        pytest.skip("transformers 5.17 cannot generate so, with any attention implementation")
+    models = decoder(name)
+    prompt, steps = 14, 4
+    mask = models.padding(side, prompt + steps - 1)
+    generated = models.ours.generate(
+        models.tokens(prompt),
+        attention_mask=mask[:, :prompt],
+        max_new_tokens=steps,
+        do_sample=False,
+        cache_implementation=cache,
+        disable_compile=True,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    tokens, positions = generated.sequences[:, :-1], (mask.cumsum(1) - 1).clamp(min=0)
+    models.assert_match(
+        lambda model: model(tokens, attention_mask=mask, position_ids=positions).logits[:, -steps:],
+        result=torch.stack(generated.logits, dim=1),
+    )
+    assert len(calls) == steps * SMALL["num_hidden_layers"]
+    assert used_explicit_mask(calls) == ((name, side) == ("chunks", "left"))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("name", ["smollm2", "window", "chunks"])
+def test_prompt_in_pieces(calls, name, cache):
+    models = decoder(name)
+    tokens, mask = models.tokens(), models.padding("holes")
+    config = models.ours.config
+    past = hf.StaticCache(config, 32) if cache == "static" else hf.DynamicCache(config=config)
+    pieces = [
+        models.ours(tokens[:, start:end], attention_mask=mask[:, :end], past_key_values=past).logits
+        for start, end in [(0, 4), (4, 13), (13, 14), (14, TOKENS)]
+    ]
+    models.assert_match(
+        lambda model: model(tokens, attention_mask=mask).logits, result=torch.cat(pieces, dim=1)
+    )
+    assert not used_explicit_mask(calls)
+
+
+def test_packed_documents_equal_each_alone():
+    models = decoder("smollm2")
+    tokens, lengths = models.tokens(), [8, 1, 12]
+    positions = torch.cat([torch.arange(length) for length in lengths])[None].to(models.device)
+    models.assert_match(
+        lambda model: torch.cat([model(part).logits for part in tokens.split(lengths, 1)], dim=1),
+        result=models.ours(tokens, position_ids=positions, use_cache=False).logits,
+    )
+
+
+@pytest.mark.parametrize("kind", ["boolean", "additive"])
+def test_custom_4d_mask(kind):
+    models = decoder("smollm2")
+    tokens = models.tokens()
+    visible = ((torch.rand(2, 1, TOKENS, TOKENS) < 0.5) | torch.eye(TOKENS).bool()).to(
+        tokens.device
+    )
+
+    def run(model):
+        additive = torch.where(visible, 0, torch.finfo(model.dtype).min).to(model.dtype)
+        boolean = kind == "boolean" and model is models.ours
+        return model(tokens, attention_mask=visible if boolean else additive).logits
+
+    models.assert_match(run)
+
+
+@pytest.mark.parametrize("side", ["none", "right"])
+@pytest.mark.parametrize("name", ["bert", "local"])
+def test_encoder(calls, name, side):
+    ids = {"cls_token_id": 1, "sep_token_id": 1}
+    local = hf.ModernBertConfig(**SMALL, **ids, local_attention=8)
+    models = Models(hf.AutoModel, hf.BertConfig(**SMALL) if name == "bert" else local)
+    tokens, mask = models.tokens(), models.padding(side)
+    models.assert_match(lambda model: model(tokens, attention_mask=mask)[0][mask.bool()])
+    assert not used_explicit_mask(calls)
+
+
+@pytest.mark.parametrize("name", ["bart", "t5"])
+def test_cross_attention(calls, name):
+    sizes = {"vocab_size": VOCABULARY, "d_model": 64}
+    configs = {
+        "bart": lambda: hf.BartConfig(
+            **sizes,
+            **{f"{part}_layers": 1 for part in ("encoder", "decoder")},
+            **{f"{part}_attention_heads": 2 for part in ("encoder", "decoder")},
+            **{f"{part}_ffn_dim": 64 for part in ("encoder", "decoder")},
+            init_std=0.15,
+        ),
+        "t5": lambda: hf.T5Config(**sizes, d_ff=64, num_layers=1, num_heads=2),
+    }
+    models = Models(hf.AutoModelForSeq2SeqLM, configs[name]())
+    source, mask, target = models.tokens(), models.padding("right"), models.tokens(7)
+    models.assert_match(
+        lambda model: model(source, attention_mask=mask, decoder_input_ids=target).logits
+    )
+    assert len(calls) == 3
+
+
+def test_model_code_can_compute_with_the_mask():
+    models = decoder("window")
+    config, mask = models.ours.config, models.padding("left")
+    embeddings = torch.empty(2, TOKENS, 1, device=models.device)
+    create = hf.masking_utils.create_sliding_window_causal_mask
+    ours = create(config, embeddings, mask, None)
+    eager = create(models.eager.config, embeddings, mask, None)
+    assert torch.equal(ours[:, :, 3:], eager[:, :, 3:] == 0)
+
+
+@pytest.mark.parametrize("side", [None, "left"])
+def test_compiles_to_one_graph(side):
+    models = decoder("smollm2")
+    models.ours.forward = torch.compile(models.ours.forward, fullgraph=True, backend="eager")
+    tokens, mask = models.tokens(), side and models.padding(side)
+    models.assert_match(lambda model: model(tokens, attention_mask=mask).logits[:, 3:])
+
+
+@pytest.mark.parametrize("name", ["smollm2", "window"])
+def test_generation_with_a_compiled_forward_and_a_static_cache(name):
+    # Here the masks are made outside the compiled function, and passed in.
+    models = decoder(name)
+    tokens, mask = models.tokens(), models.padding("left")
+    torch.compiler.reset()
+    models.ours.forward = torch.compile(models.ours.forward, fullgraph=True, backend="aot_eager")
+
+    def first_logits(model):
+        options = {"output_logits": True, "return_dict_in_generate": True, "disable_compile": True}
+        return model.generate(
+            tokens, attention_mask=mask, max_new_tokens=2, cache_implementation="static", **options
+        ).logits[0]
+
+    models.assert_match(first_logits)
+
+
+def test_dropout_is_refused():
+    models = Models(hf.AutoModel, hf.BertConfig(**SMALL))
+    with pytest.raises(NotImplementedError, match=r"dropout=0\.1"):
+        models.ours.train()(models.tokens())
+
+
+@pytest.mark.parametrize("option", [{"output_attentions": True}, {"indices": torch.zeros(1)}])
+def test_unsupported_option_is_refused(option):
+    models = decoder("smollm2")
+    with pytest.raises(NotImplementedError, match=next(iter(option))):
+        models.ours(models.tokens(), **option)
+
+
+def test_model_with_its_own_attention_is_refused():
+    models = Models(hf.AutoModel, hf.BloomConfig(vocab_size=VOCABULARY))
+    with pytest.raises(NotImplementedError, match="bloom"):
+        models.ours(models.tokens())
