@@ -25,7 +25,7 @@ if(sources)
   add_library(attentile_emulated SHARED backend.cpp ${sources})
   target_include_directories(attentile_emulated PRIVATE ${PROJECT_BINARY_DIR}/generated)
   target_compile_options(attentile_emulated PRIVATE $<$<CONFIG:Release>:-O2>)
-  target_link_libraries(attentile_emulated PRIVATE attentile_emulator)
+  target_link_libraries(attentile_emulated PRIVATE attentile_emulator attentile_core)
   target_link_options(attentile_emulated PRIVATE LINKER:--no-undefined
     LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
   target_link_libraries(attentile PRIVATE attentile_emulated)
