@@ -37,6 +37,7 @@ void attention_forward(const ATTENTILE_GRID_CONSTANT ForwardParams params) {
     ptx::prefetch_tensor_map(params.k);
     ptx::prefetch_tensor_map(params.v);
     shared.init_barriers();
+    if constexpr (Config::kGeneral) shared.score = params.score;
   }
   ptx::sync_block();
   ptx::allow_next_kernel();

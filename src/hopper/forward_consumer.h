@@ -71,8 +71,13 @@ class ForwardConsumer {
     turns_.pass();
     finish_scores<1>(scores);
     softmax_.update(scores, params_.softmax_scale);
+    // Within one basic block, ptxas would lift the wait for P·V above the exponentials.
+    scores.pin();
+    if (softmax_.owes_rescale()) {
+      tile::finish<0>(output_);
+      softmax_.rescale(output_);
+    }
     finish_output(scores);
-    softmax_.rescale(output_);
   }
 
   ATTENTILE_DEVICE void boundary_step(const Work& finished, bool accumulate) {
@@ -157,7 +162,7 @@ class ForwardConsumer {
 
     if constexpr (Config::kGeneral) {
       const RowIndex rows[kThreadRows] = {readable_row(0), readable_row(1)};
-      apply_score_options<Element>(scores, params_, work().sequence, rows, block);
+      apply_score_options<Element>(scores, shared_.score, params_.schedule.tiling.band, work().sequence, rows, block);
     }
     tile::hide_outside(scores, visible_, block.first_key);
   }
@@ -169,7 +174,6 @@ class ForwardConsumer {
 
   // Only now are the weights' registers free for the next block's.
   ATTENTILE_DEVICE void finish_output(Scores& next_weights) {
-    next_weights.pin();
     tile::finish<0>(output_);
     shared_.v_pipeline.release(v_at_);
     v_at_.advance();

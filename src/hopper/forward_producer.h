@@ -70,6 +70,7 @@ class ForwardProducer {
       const Work& work = wait_for_work();
       if (!ptx::any_lane(work.exists())) return;
       shared_.work_pipeline.release(work_at_);
+      ATTENTILE_NO_UNROLL
       for (KeyWalk<Config> walk(params_, work); walk.left() > 0; kv_at_.advance()) {
         const KeyBlock block = walk.next();
         const bool has_dead_keys = Config::kGeneral && block.has(KeyBlock::kHasDeadKeys);
@@ -102,6 +103,7 @@ class ForwardProducer {
 
   ATTENTILE_DEVICE void load_keys(const Work& work) {
     bool asked = false;
+    ATTENTILE_NO_UNROLL
     for (KeyWalk<Config> walk(params_, work); walk.left() > 0; kv_at_.advance()) {
       const KeyBlock block = walk.next();
       if (!asked && walk.left() < kLeadBlocks) {

@@ -29,8 +29,8 @@ struct ForwardConfig {
   static constexpr int kConsumers = kRows / tile::kWarpgroupRows;
   static constexpr int kThreads = (1 + kConsumers) * tile::kWarpgroupThreads;
   static_assert(kConsumers == 2 || kConsumers == 3);
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 40 : 32;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 232 : 160;
+  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : (kGeneral ? 40 : 24);
+  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : (kGeneral ? 232 : 240);
 };
 
 // What the key loader tells the consumers about the block in a stage.
@@ -60,6 +60,8 @@ struct ForwardShared {
   tile::SharedTile<Element, Config::kKeys, Config::kValueDim> v[Config::kKvStages];
   Work works[kWorkSlots];
   KeyBlock blocks[Config::kKvStages];
+  // The compiler would hold these parameters in registers throughout. Read from here, it cannot.
+  Score score;
 
   tile::Pipeline<1> work_pipeline;
   tile::Pipeline<Config::kQStages> q_pipeline;

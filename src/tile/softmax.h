@@ -35,7 +35,7 @@ class OnlineSoftmax {
     exponentiate<true>(scores, scale);
   }
 
-  // Likewise for a later block. Call rescale() before these weights are added to the output.
+  // Likewise for a later block. Any rescale that it owes comes before its weights are used.
   template <int kColumns>
   ATTENTILE_DEVICE void update(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
     const float highest[kThreadRows] = {thread_max(scores, 0), thread_max(scores, 1)};
@@ -54,9 +54,12 @@ class OnlineSoftmax {
     exponentiate<false>(scores, scale);
   }
 
+  // The same in all lanes.
+  ATTENTILE_DEVICE bool owes_rescale() const { return moved_; }
+
   template <int kColumns>
   ATTENTILE_DEVICE void rescale(Accumulator<kColumns>& output) const {
-    if (moved_) output.for_each([&](float& value, int row, int) { value *= factor_[row]; });
+    output.for_each([&](float& value, int row, int) { value *= factor_[row]; });
   }
 
   ATTENTILE_DEVICE RowResult finish(int row, float sink, const SoftmaxScale& scale) const {
