@@ -1,0 +1,45 @@
+"""One suite for every back end. ATTENTILE_BACKEND chooses; unset, a Hopper GPU or else the CPU."""
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+
+import attentile
+import harness
+from attentile import _library
+
+# Shrinking can take minutes, so the GPU reports a failing example as it found it.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    report_multiple_bugs=False,
+    suppress_health_check=list(HealthCheck),
+    phases=[Phase.explicit, Phase.generate, *([] if harness.ON_GPU else [Phase.shrink])],
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure():
+    if harness.BACKEND.name not in _library.built_backends():
+        raise pytest.UsageError(
+            f"ATTENTILE_BACKEND is {harness.BACKEND.name!r}; this build has "
+            f"{', '.join(_library.built_backends())}"
+        )
+
+
+def pytest_report_header():
+    return f"attentile back end: {harness.BACKEND.name}, from {_library.directory()}"
+
+
+@pytest.fixture(scope="session")
+def backend():
+    """The back end under test: its `name`, the `device` of its tensors, and its `dtypes`."""
+    return harness.BACKEND
+
+
+@pytest.fixture(autouse=True)
+def seeded_and_error_free(request):
+    harness.seed_everything(request.node.name)
+    yield
+    attentile.check_errors()

@@ -1,0 +1,126 @@
+"""What the tests share: the back end under test, random inputs, and the checked call."""
+
+import itertools
+import os
+import zlib
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+import attentile
+from attentile import _library
+from attentile._reference import assert_accurate
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    device: torch.device
+    dtypes: tuple[torch.dtype, ...]
+
+
+HALF_TYPES = (torch.bfloat16, torch.float16)
+_name = _library.selected_backend()
+BACKEND = Backend(
+    _name,
+    _library.selected_device(),
+    (*HALF_TYPES, torch.float32) if _name == "cpu" else HALF_TYPES,
+)
+DEVICE = BACKEND.device
+ON_CPU = BACKEND.name == "cpu"
+ON_GPU = DEVICE.type == "cuda"
+ON_EMULATOR = BACKEND.name.startswith("emulated")
+
+# (head_dim, value_dim)
+TUNED_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
+
+cpu_only = pytest.mark.skipif(not ON_CPU, reason="tests the CPU back end")
+gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
+hopper_kernels_only = pytest.mark.skipif(ON_CPU, reason="tests the Hopper kernels")
+not_emulated = pytest.mark.skipif(ON_EMULATOR, reason="too large for the emulator")
+every_dtype = pytest.mark.parametrize(
+    "dtype", BACKEND.dtypes, ids=lambda dtype: str(dtype).removeprefix("torch.")
+)
+every_tuned_size = pytest.mark.parametrize("sizes", TUNED_SIZES, ids="{0[0]}-{0[1]}".format)
+
+
+def seed_everything(key):
+    """Seeds the inputs, and gives the emulator a timing and a size of its own for this key."""
+    seed = zlib.crc32(str(key).encode())
+    torch.manual_seed(seed)
+    if ON_EMULATOR:
+        os.environ["ATTENTILE_EMULATOR_SEED"] = str(seed % 2**31)
+        os.environ["ATTENTILE_EMULATOR_SMS"] = str((2, 3, 4, 7)[seed // 7 % 4])
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+def coin(*shape, heads=0.5):
+    return torch.rand(shape, device=DEVICE) < heads
+
+
+def lengths(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
+
+
+def starts(sequence_lengths, first=0, dtype=torch.int32):
+    return lengths(list(itertools.accumulate(sequence_lengths, initial=first)), dtype)
+
+
+def batched(batch, queries, keys, heads=(2, 1), sizes=(64, 64), dtype=torch.bfloat16):
+    """Random q, k and v. `heads` is (query heads, key heads)."""
+    return (
+        randn(batch, queries, heads[0], sizes[0], dtype=dtype),
+        randn(batch, keys, heads[1], sizes[0], dtype=dtype),
+        randn(batch, keys, heads[1], sizes[1], dtype=dtype),
+    )
+
+
+def packed(q_lengths, k_lengths, **shape):
+    """Random q, k and v, and the options that say where their sequences lie."""
+    q, k, v = (x[0] for x in batched(1, sum(q_lengths), sum(k_lengths), **shape))
+    return q, k, v, {"cu_seqlens_q": starts(q_lengths), "cu_seqlens_k": starts(k_lengths)}
+
+
+def run(q, k, v, **options):
+    return attentile.attention(q, k, v, return_lse=True, **options)
+
+
+def check(q, k, v, **options):
+    """Runs attention, holds it to the reference, and returns (output, LSE)."""
+    # An element that the call failed to write must not pass by holding an earlier result.
+    out = q.new_full((*q.shape[:-1], v.shape[-1]), torch.nan)
+    out, lse = run(q, k, v, out=out, **options)
+    try:
+        assert_accurate(out, q, k, v, lse=lse, **options)
+    except AssertionError as error:
+        raise AssertionError(f"{error}\n{attentile.explain(q, k, v, **options)}") from None
+    return out, lse
+
+
+def assert_same(actual, expected):
+    """Tensors, or sequences of them, are exactly equal, and hold no NaN."""
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+class Guarded:
+    """A tensor in the middle of a larger buffer, with a margin on both sides of every axis."""
+
+    FILL = 777.0
+
+    def __init__(self, shape, dtype=torch.bfloat16, row_margin=8):
+        margins = [1] * (len(shape) - 1) + [row_margin]
+        margins[-3] = 200  # more tokens than any tile has
+        axes = list(zip(shape, margins, strict=True))
+        self._inside = tuple(slice(margin, margin + size) for size, margin in axes)
+        sizes = [size + 2 * margin for size, margin in axes]
+        self._buffer = torch.full(sizes, self.FILL, dtype=dtype, device=DEVICE)
+        self.tensor = self._buffer[self._inside]
+
+    def assert_margins_untouched(self):
+        touched = self._buffer != self.FILL
+        touched[self._inside] = False
+        assert not touched.any(), f"written outside the output at {touched.nonzero()[0].tolist()}"
