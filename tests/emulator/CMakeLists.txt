@@ -31,3 +31,7 @@ if(sources)
   target_link_libraries(attentile PRIVATE attentile_emulated)
   target_compile_definitions(attentile PRIVATE ATTENTILE_WITH_EMULATOR)
 endif()
+
+if(ATTENTILE_TESTS)
+  add_subdirectory(../ptx ${PROJECT_BINARY_DIR}/tests/ptx)
+endif()
