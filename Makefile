@@ -1,0 +1,113 @@
+# Every target sets up what it needs. docs/development.md describes them.
+
+PYTHON ?= python3
+JOBS ?= $(shell env -u OMP_NUM_THREADS nproc)
+CLANG_FORMAT ?= clang-format-22
+CLANG_TIDY ?= clang-tidy-22
+CMAKE_FLAGS ?=
+PYTEST_FLAGS ?=
+
+BIN := $(CURDIR)/.venv/bin
+export PATH := $(BIN):$(PATH)
+
+NVCC := $(firstword $(shell command -v nvcc) \
+                    $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
+HAS_HOPPER_CARD := $(filter 9.0,$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader \
+                                        2>/dev/null || true))
+CAN_RUN_HOPPER := $(and $(NVCC),$(HAS_HOPPER_CARD))
+BACKENDS ?= cpu emulated-hopper $(if $(CAN_RUN_HOPPER),hopper)
+
+CPP_FILES = $(shell find include src tests examples -type f -regex '.*\.\(c\|cpp\|cu\|cuh\|h\|hpp\)')
+
+on_if = $(if $(1),ON,OFF)
+
+# $(call require,PROGRAM,HOW TO GET IT)
+require = command -v $(1) >/dev/null || { echo "$(1) was not found. $(2)" >&2; exit 1; }
+
+# $(call configure,FOLDER,OPTIONS)
+configure = $(BIN)/cmake -S . -B $(1) -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(2) $(CMAKE_FLAGS)
+
+# $(call configure_main,WITH GPU KERNELS,WITH TESTS)
+configure_main = $(call configure,build,-DATTENTILE_TORCH=ON -DATTENTILE_HOPPER=$(call on_if,$(1)) \
+  -DATTENTILE_EMULATOR=$(call on_if,$(2)) -DATTENTILE_TESTS=$(call on_if,$(2)))
+
+define compile_main
+$(BIN)/cmake --build build -j $(JOBS)
+mkdir -p python/attentile/lib
+cp --remove-destination build/lib/libattentile*.so python/attentile/lib/
+endef
+
+.PHONY: demo test build lint format sanitize memcheck wheel clean tools
+.NOTPARALLEL:
+
+# The GPU kernels take minutes to compile, so the demo builds them only for a card that runs them.
+demo: tools
+	@$(if $(HAS_HOPPER_CARD),,echo "No Hopper GPU was found, so the demo runs on the CPU.")
+	$(call configure_main,$(CAN_RUN_HOPPER),)
+	$(compile_main)
+	$(BIN)/python examples/demo.py
+
+build: tools
+	$(call configure_main,$(NVCC),yes)
+	$(compile_main)
+
+# The workers fill the cores, so each gets one thread.
+test: build
+	$(BIN)/ctest --test-dir build -j $(JOBS) --output-on-failure --no-tests=error
+	set -e; for backend in $(BACKENDS); do \
+	  echo "Testing the $$backend back end"; \
+	  ATTENTILE_BACKEND=$$backend OMP_NUM_THREADS=1 \
+	    $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 $(PYTEST_FLAGS); \
+	done
+
+lint: tools
+	@$(call require,$(CLANG_FORMAT),On Debian: apt install clang-format-22)
+	@$(call require,$(CLANG_TIDY),On Debian: apt install clang-tidy-22)
+	$(CLANG_FORMAT) --dry-run --Werror $(CPP_FILES)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(call configure_main,$(NVCC),yes)
+	$(BIN)/python .ci/tidy.py build --clang-tidy $(CLANG_TIDY) --jobs $(JOBS)
+
+format: .venv/installed
+	@$(call require,$(CLANG_FORMAT),On Debian: apt install clang-format-22)
+	$(CLANG_FORMAT) -i $(CPP_FILES)
+	$(BIN)/ruff check --select I --fix
+	$(BIN)/ruff format
+
+sanitize: tools
+	$(call configure,build-sanitize,-DATTENTILE_SANITIZE=ON -DATTENTILE_HOPPER=OFF \
+	  -DATTENTILE_EMULATOR=ON -DATTENTILE_TESTS=ON -DCMAKE_BUILD_TYPE=RelWithDebInfo \
+	  -DCMAKE_CXX_FLAGS_RELWITHDEBINFO="-O1 -g1")
+	$(BIN)/cmake --build build-sanitize -j $(JOBS)
+	$(BIN)/ctest --test-dir build-sanitize -j $(JOBS) --output-on-failure --no-tests=error
+
+# PyTorch's caching allocator would hide an overrun that stays inside one of its large blocks.
+memcheck: export PATH := $(PATH):$(dir $(NVCC))
+memcheck: build
+	@$(call require,compute-sanitizer,It comes with the CUDA toolkit.)
+	@$(if $(HAS_HOPPER_CARD),,echo "make memcheck needs a Hopper GPU." >&2; exit 1)
+	ATTENTILE_BACKEND=hopper PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	  compute-sanitizer --tool memcheck --error-exitcode 1 \
+	  $(BIN)/python -m pytest -q -m memcheck $(PYTEST_FLAGS)
+
+wheel: tools
+	$(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist .
+
+clean:
+	rm -rf build build-sanitize build-wheel dist python/attentile/lib
+
+tools: .venv/installed
+	@$(call require,$(CXX),A C++20 compiler is needed. On Debian or Ubuntu: apt install g++)
+	@$(if $(NVCC),,echo "nvcc was not found, so this build is for the CPU only. For the GPU," \
+	  "install CUDA 13 or later: https://developer.nvidia.com/cuda-downloads")
+
+.venv/installed: .ci/requirements.txt
+	@$(call require,$(PYTHON),Python 3.10 or later is needed. On Debian or Ubuntu: apt install python3-venv)
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv || \
+	  { echo "Python's venv module is needed. On Debian or Ubuntu: apt install python3-venv" >&2; exit 1; }
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile -r $<
+	echo "$(CURDIR)/python" > \
+	  "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/attentile.pth"
+	touch $@
