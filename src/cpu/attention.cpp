@@ -17,8 +17,6 @@
 namespace attentile::cpu {
 namespace {
 
-constexpr size_t kCacheLineBytes = kMaxLanes * sizeof(float);
-
 // Numbers a run's tiles by sequence, then head, so that neighbours read the same keys.
 class TileCursor {
  public:
@@ -116,8 +114,8 @@ void clear_unused_rows(const AttentionProblem& problem, const AttentionTensors& 
   }
 }
 
-// The kernel's cost follows the rows in use, so a partial tile wastes nothing; and the more heads
-// share a tile, the fewer tokens it spans on a mask's diagonal. One query always packs the most.
+// Packs as many heads as fit, which is the choice for one query. The kernel's cost follows the rows
+// in use, so a partial tile wastes nothing, and fewer tokens waste less on a mask's diagonal.
 RowTiling choose_tiling(const AttentionProblem& problem) {
   const auto group_size = static_cast<int32_t>(problem.q_heads / problem.k_heads);
   return choose_row_tiling(kTileRows, group_size, /*queries=*/1, /*has_diagonal=*/false);

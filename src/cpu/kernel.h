@@ -1,6 +1,7 @@
 // What the CPU plan hands to the kernel, whichever instruction set that was built for.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "core/band.h"
@@ -15,6 +16,7 @@ namespace attentile::cpu {
 inline constexpr int32_t kTileRows = 192;
 inline constexpr int32_t kBlockKeys = 64;
 inline constexpr int32_t kMaxLanes = 16;  // floats in the widest vector, and in a cache line
+inline constexpr size_t kCacheLineBytes = kMaxLanes * sizeof(float);
 inline constexpr int32_t kStripVectors = 3;
 
 // One task's share of the workspace. Everything counts floats, and is a multiple of kMaxLanes.

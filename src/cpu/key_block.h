@@ -58,6 +58,15 @@ class KeyBlock {
   }
 
  private:
+  // One head's rows are usually far apart, a pattern that processors do not fetch ahead of.
+  static constexpr int32_t kPrefetchKeys = 8;
+
+  template <class Element>
+  static void prefetch(const Element* row, int32_t channels) {
+    constexpr int32_t kLineElements = kCacheLineBytes / sizeof(Element);
+    for (int32_t at = 0; at < channels; at += kLineElements) __builtin_prefetch(row + at);
+  }
+
   // Hidden keys may hold NaN, and become zeros. So do the keys that round the block up.
   void copy(const attentile_input& tensor, int64_t dim, Matrix rows) const {
     const auto channels = static_cast<int32_t>(dim);
@@ -66,7 +75,10 @@ class KeyBlock {
                              offset_of(tensor.strides, sequence_.k_slab, range_.begin, head_);
       const int64_t stride = tensor.strides.token;
       const int32_t count = range_.size();
+      const int32_t remaining = sequence_.keys - range_.begin;
       for (int32_t key = 0; key < round_up(count, kMaxLanes); ++key) {
+        if (key + kPrefetchKeys < remaining)
+          prefetch(first + (key + kPrefetchKeys) * stride, channels);
         if (key < count && terms_[key] != -kInfinity) {
           widen(first + key * stride, channels, rows[key]);
         } else {
