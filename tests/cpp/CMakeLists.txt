@@ -1,0 +1,30 @@
+find_package(Threads REQUIRED)
+
+attentile_add_test(core_test band_test.cpp convert_test.cpp core_test.cpp)
+target_link_libraries(core_test PRIVATE attentile_core)
+
+attentile_add_test(api_test c99_caller.c api_test.cpp validation_test.cpp)
+set_target_properties(api_test PROPERTIES C_STANDARD 99 C_STANDARD_REQUIRED ON C_EXTENSIONS OFF)
+set_source_files_properties(c99_caller.c PROPERTIES COMPILE_OPTIONS -pedantic-errors)
+
+attentile_add_test(backend_test backend_test.cpp cpu_test.cpp reference.cpp)
+
+foreach(test api_test backend_test)
+  target_include_directories(${test} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${test} PRIVATE attentile::attentile Threads::Threads)
+endforeach()
+
+# The examples see only the public headers, and prove that C++17 is enough for them.
+function(attentile_add_example name)
+  set(target example_${name})
+  add_executable(${target} ${PROJECT_SOURCE_DIR}/examples/${name}.cpp)
+  set_target_properties(${target} PROPERTIES CXX_STANDARD 17)
+  target_link_libraries(${target} PRIVATE attentile::attentile Threads::Threads ${ARGN})
+  add_test(NAME ${target} COMMAND ${target})
+  set_tests_properties(${target} PROPERTIES SKIP_RETURN_CODE 77 ENVIRONMENT ATTENTILE_BACKEND=)
+endfunction()
+
+attentile_add_example(attention)
+if(ATTENTILE_HOPPER)
+  attentile_add_example(attention_cuda CUDA::cudart_static)
+endif()

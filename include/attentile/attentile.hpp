@@ -1,0 +1,115 @@
+// attentile's C++17 layer: the C API with owned plans, and exceptions for status codes.
+// See docs/c-api.md.
+#ifndef ATTENTILE_ATTENTILE_HPP_
+#define ATTENTILE_ATTENTILE_HPP_
+
+#include <cstddef>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "attentile/attentile.h"
+
+namespace attentile {
+
+class Error : public std::runtime_error {
+ public:
+  Error(attentile_status status, const char* message)
+      : std::runtime_error(message), status_(status) {}
+
+  attentile_status status() const noexcept { return status_; }
+
+ private:
+  attentile_status status_;
+};
+
+// Takes the result of a C call, and throws Error if it failed.
+inline void check(attentile_status status) {
+  if (status != ATTENTILE_SUCCESS) throw Error(status, attentile_last_error());
+}
+
+// Each returns its struct with every default set.
+inline attentile_attention_problem attention_problem() noexcept {
+  attentile_attention_problem problem;
+  attentile_attention_problem_init(&problem, sizeof(problem));
+  return problem;
+}
+
+inline attentile_attention_tensors attention_tensors() noexcept {
+  attentile_attention_tensors tensors;
+  attentile_attention_tensors_init(&tensors, sizeof(tensors));
+  return tensors;
+}
+
+// Of a contiguous [batch, tokens, heads, dim] tensor, or a packed one. The LSE's `dim` is 1.
+constexpr attentile_strides contiguous_strides(int64_t tokens, int64_t heads,
+                                               int64_t dim) noexcept {
+  return {tokens * heads * dim, heads * dim, dim};
+}
+
+// An attentile_parallel_for that starts a std::thread for each task but the last. The calling
+// thread runs that one, and any for which the system refuses a thread.
+inline void thread_parallel_for(void* /*context*/, int32_t count, void (*task)(void*, int32_t),
+                                void* argument) noexcept {
+  std::vector<std::thread> threads;
+  const auto start = [&](int32_t index) {
+    try {
+      threads.emplace_back(task, argument, index);
+      return true;
+    } catch (const std::exception&) {
+      return false;
+    }
+  };
+  for (int32_t index = 0; index < count; ++index) {
+    if (index == count - 1 || !start(index)) task(argument, index);
+  }
+  for (std::thread& thread : threads) thread.join();
+}
+
+// For CPU runs on up to the problem's `cpu_threads` threads.
+constexpr attentile_stream threaded_stream() noexcept {
+  return {nullptr, thread_parallel_for, nullptr};
+}
+
+// For GPU runs on a cudaStream_t.
+constexpr attentile_stream cuda_stream(void* stream) noexcept { return {stream, nullptr, nullptr}; }
+
+// Movable and immutable. Threads may share one, each with a workspace of its own.
+class Plan {
+ public:
+  explicit Plan(const attentile_attention_problem& problem) {
+    attentile_plan* plan = nullptr;
+    check(attentile_attention_plan(&problem, &plan));
+    plan_.reset(plan);
+  }
+
+  size_t workspace_bytes() const noexcept { return attentile_attention_workspace_bytes(get()); }
+
+  void run(const attentile_attention_tensors& tensors, void* workspace,
+           const attentile_stream& stream = {}) const {
+    check(attentile_attention_run(get(), &tensors, workspace, &stream));
+  }
+
+  std::string describe() const {
+    std::string text(attentile_plan_describe(get(), nullptr, 0), '\0');
+    attentile_plan_describe(get(), text.data(), text.size() + 1);
+    return text;
+  }
+
+  const attentile_plan* get() const noexcept { return plan_.get(); }
+
+ private:
+  struct Destroy {
+    void operator()(attentile_plan* plan) const noexcept { attentile_plan_destroy(plan); }
+  };
+
+  std::unique_ptr<attentile_plan, Destroy> plan_;
+};
+
+}  // namespace attentile
+
+#endif  // ATTENTILE_ATTENTILE_HPP_

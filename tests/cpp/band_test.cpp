@@ -1,0 +1,109 @@
+#include "core/band.h"
+
+#include <gtest/gtest.h>
+
+#include <cstdint>
+#include <initializer_list>
+#include <random>
+
+#include "core/validate.h"
+#include "visibility.h"
+
+namespace attentile::test {
+namespace {
+
+constexpr int64_t kFar = int64_t{1} << 60;
+constexpr int64_t kLongest = kTokenLimit - 1;
+
+// A mix of ordinary options and of the most extreme that validation lets through.
+struct Case {
+  Case(unsigned seed, std::initializer_list<int64_t> lengths) : random(seed) {
+    given.dtype = ATTENTILE_DTYPE_FP32;
+    given.cpu_threads = 1;
+    given.k_heads = given.head_dim = given.value_dim = 1;
+    given.causal = pick({0, 0, 1});
+    given.align = static_cast<attentile_align>(pick({0, 1}));
+    given.chunk = pick({0, 0, 0, 1, 3, 8, kLongest, kTokenLimit});
+    given.q_offset = near({0, 0, kTokenLimit, -kTokenLimit, INT32_MAX, kFar - 4, 4 - kFar});
+    given.k_offset = near(
+        {0, given.q_offset / 2, clamped(given.q_offset, 4 - kFar, kFar - 4), kFar - 4, 4 - kFar});
+    // A window as wide as the offsets' difference puts its edge among the keys.
+    const int64_t apart = std::abs(given.q_offset - given.k_offset);
+    given.window_left = near({-5, -5, 4, apart, kTokenLimit, INT64_MAX - 4});
+    given.window_right = near({-5, -5, 4, apart, kTokenLimit, INT64_MAX - 4});
+    sequence.queries = pick(lengths);
+    sequence.keys = pick(lengths);
+
+    AttentionProblem validated = given;
+    EXPECT_TRUE(validate_problem(validated).ok());
+    band = Band(validated);
+  }
+
+  int64_t pick(std::initializer_list<int64_t> choices) {
+    return choices.begin()[random() % choices.size()];
+  }
+
+  int64_t near(std::initializer_list<int64_t> choices) {
+    const int64_t centre = pick(choices);
+    return centre + pick({-4, -1, 0, 0, 1, 4});
+  }
+
+  int64_t position(int32_t query) const {
+    return query_position(given, sequence.queries, sequence.keys, query);
+  }
+
+  bool sees(int32_t query, int64_t key) const {
+    return key >= 0 && key < sequence.keys &&
+           is_visible(given, position(query), key + given.k_offset);
+  }
+
+  std::minstd_rand random;
+  AttentionProblem given{};
+  Sequence sequence{};
+  Band band;
+};
+
+TEST(Band, FollowsTheDefinition) {
+  for (unsigned seed = 0; seed < 50'000; ++seed) {
+    const Case c(seed, {0, 1, 2, 8, 13});
+    for (int32_t query = 0; query < c.sequence.queries; ++query) {
+      ASSERT_EQ(c.band.position(c.sequence, query), c.position(query) - c.given.k_offset);
+      const Range keys = c.band.keys_of(c.sequence, query);
+      for (int32_t key = -1; key <= c.sequence.keys; ++key) {
+        ASSERT_EQ(keys.contains(key), c.sees(query, key)) << "seed " << seed;
+      }
+    }
+  }
+}
+
+TEST(Band, FollowsTheDefinitionAtTheLongestLengths) {
+  for (unsigned seed = 0; seed < 200'000; ++seed) {
+    Case c(seed, {1, 9, kLongest / 2, kLongest});
+    const int32_t query = c.pick({0, c.sequence.queries / 2, c.sequence.queries - 1});
+    const Range keys = c.band.keys_of(c.sequence, query);
+    for (const int32_t key : {0, keys.begin - 1, keys.begin, keys.end - 1, keys.end,
+                              c.sequence.keys / 2, c.sequence.keys - 1}) {
+      ASSERT_EQ(keys.contains(key), c.sees(query, key)) << "seed " << seed << ", key " << key;
+    }
+  }
+}
+
+TEST(Band, BoundsTheKeysOfARangeOfQueries) {
+  for (unsigned seed = 0; seed < 50'000; ++seed) {
+    Case c(seed, {4, 8, 13});
+    const auto begin = static_cast<int32_t>(c.pick({0, 1, 3}));
+    const Range queries{begin, static_cast<int32_t>(c.pick({begin + 1, c.sequence.queries}))};
+    const Range any = c.band.keys_of_any(c.sequence, queries);
+    const Range all = c.band.keys_of_all(c.sequence, queries);
+    for (int32_t key = 0; key < c.sequence.keys; ++key) {
+      int32_t viewers = 0;
+      for (int32_t query = queries.begin; query < queries.end; ++query)
+        viewers += c.sees(query, key);
+      ASSERT_TRUE(viewers == 0 || any.contains(key)) << "seed " << seed;
+      ASSERT_EQ(all.contains(key), viewers == queries.size()) << "seed " << seed;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace attentile::test
