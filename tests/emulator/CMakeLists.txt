@@ -33,5 +33,10 @@ if(sources)
 endif()
 
 if(ATTENTILE_TESTS)
+  attentile_add_test(emulator_tests
+    checks/async_test.cpp checks/barrier_test.cpp checks/launch_test.cpp)
+  target_link_libraries(emulator_tests PRIVATE attentile_emulator)
+  # These tests take far longer to compile than to run.
+  target_compile_options(emulator_tests PRIVATE -O0)
   add_subdirectory(../ptx ${PROJECT_BINARY_DIR}/tests/ptx)
 endif()

@@ -1,0 +1,256 @@
+// Planted faults in the use of TMA and wgmma.
+#include <cmath>
+
+#include "ptx/tma.h"
+#include "ptx/wgmma.h"
+#include "support.h"
+
+namespace attentile::test {
+namespace {
+
+constexpr uint16_t kOne = 0x3F80;
+constexpr uint16_t kNan = 0xFFFF;
+constexpr uint32_t kTileBytes = sizeof(Shared::tile);
+
+// Every row of the tensor is the same 64 ones.
+ptx::TensorMap map_of_ones() {
+  alignas(16) static std::array<uint16_t, 64> row;
+  row.fill(kOne);
+  ptx::TensorMap map{};
+  EXPECT_TRUE(ptx::encode_tensor_map({row.data(), {64, 64, 1, 1}, {}, {64, 64, 1, 1}}, map).ok());
+  return map;
+}
+
+void start_load(Shared& shared, uint32_t expected_bytes = kTileBytes, int first_element = 0,
+                int32_t column = 0) {
+  ptx::mbarrier_arrive_expecting(shared.barrier, expected_bytes);
+  ptx::tma_load(&shared.tile[first_element], map_of_ones(), {column, 0, 0, 0}, shared.barrier,
+                ptx::Eviction::kNormal);
+}
+
+TEST(Tma, PoisonsItsBoxUntilItLandsLateOrEarly) {
+  for (const int seed : {kLate, kEarly}) {
+    expect_sound(
+        block_of(1),
+        [=](Shared& shared, int) {
+          init_barriers(shared);
+          shared.tile.fill(0);
+          ptx::fence_async_proxy();
+          start_load(shared);
+          EXPECT_EQ(shared.tile.back(), seed == kLate ? kNan : kOne);
+          ptx::mbarrier_wait(shared.barrier, 0);
+          EXPECT_EQ(shared.tile.back(), kOne);
+        },
+        seed);
+  }
+}
+
+TEST(Tma, AWrongByteCountHangs) {
+  for (const uint32_t bytes : {kTileBytes / 2, kTileBytes * 2}) {
+    expect_fault(bytes < kTileBytes ? "and -4096 bytes" : "and 8192 bytes", block_of(1),
+                 [=](Shared& shared, int) {
+                   init_barriers(shared);
+                   start_load(shared, bytes);
+                   ptx::mbarrier_wait(shared.barrier, 0);
+                 });
+  }
+}
+
+void expect_load_fault(const char* words, const ptx::Launch& launch, void (*load)(Shared&)) {
+  expect_fault(words, launch, [=](Shared& shared, int) {
+    init_barriers(shared);
+    load(shared);
+  });
+}
+
+TEST(Tma, ABlockOutlivesItsLoads) {
+  expect_load_fault("1 TMA loads in flight", block_of(1),
+                    [](Shared& shared) { start_load(shared); });
+}
+
+TEST(Tma, ABoxIsAlignedAndInside) {
+  expect_load_fault("aligned to 128", block_of(1),
+                    [](Shared& shared) { start_load(shared, kTileBytes, 8); });
+  expect_load_fault("outside", block_of(1),
+                    [](Shared& shared) { start_load(shared, kTileBytes, 64); });
+  expect_load_fault("not on 16 bytes", block_of(1),
+                    [](Shared& shared) { start_load(shared, kTileBytes, 0, 4); });
+}
+
+TEST(Tma, NeedsAnEncodedMap) {
+  expect_load_fault("never encoded", block_of(1), [](Shared&) { ptx::prefetch_tensor_map({}); });
+}
+
+TEST(Tma, NeedsAFenceAfterOrdinaryWrites) {
+  expect_load_fault("overwrites shared byte 200", block_of(1), [](Shared& shared) {
+    shared.tile[100] = 0;
+    start_load(shared);
+  });
+}
+
+TEST(Tma, WaitsForThePreviousKernel) {
+  expect_load_fault("before wait_for_previous_kernel", {1, 1, sizeof(Shared), 1, true},
+                    [](Shared& shared) { start_load(shared); });
+}
+
+TEST(Tma, AMulticastNeedsLiveBlocks) {
+  expect_load_fault("has exited", pair_of(1), [](Shared& shared) {
+    if (ptx::rank_in_cluster() == 1) return;
+    ptx::sync_cluster();
+    ptx::tma_load_multicast(&shared.tile, map_of_ones(), {}, shared.barrier, 0b11,
+                            ptx::Eviction::kNormal);
+  });
+}
+
+using Sums = float[8];
+
+uint64_t describe(const Shared& shared) {
+  return (ptx::shared_address(&shared.tile) & 0x3FFFFU) / 16 | uint64_t{64} << 32U |
+         uint64_t{1} << 62U;
+}
+
+void multiply(Sums& sums, uint64_t descriptor) {
+  ptx::wgmma<Bf16, false>(sums, descriptor, descriptor, true);
+}
+
+// With a tile of ones, this adds 16 to each sum.
+void start_product(Sums& sums, uint64_t descriptor) {
+  ptx::wgmma_fence();
+  multiply(sums, descriptor);
+  ptx::wgmma_commit();
+}
+
+// Gives `body` a tile of ones and sums of zero, and ends with a wait.
+Body with_ones(const std::function<void(Shared&, Sums&, int)>& body) {
+  return [body](Shared& shared, int thread) {
+    if (thread == 0) shared.tile.fill(kOne);
+    ptx::fence_async_proxy();
+    init_barriers(shared);
+    Sums sums = {};
+    body(shared, sums, thread);
+    ptx::wgmma_wait<0>();
+  };
+}
+
+void expect_wgmma_fault(const char* words, void (*body)(Shared&, Sums&, int)) {
+  expect_fault(words, block_of(128), with_ones(body));
+}
+
+TEST(Wgmma, SumsAreNanUntilTheirLastGroupIsWaitedFor) {
+  for (const int seed : {kLate, kEarly}) {
+    expect_sound(block_of(128), with_ones([](Shared& shared, Sums& sums, int) {
+                   start_product(sums, describe(shared));
+                   start_product(sums, describe(shared));
+                   EXPECT_TRUE(std::isnan(sums[0]));
+                   ptx::wgmma_wait<1>();
+                   EXPECT_TRUE(std::isnan(sums[7]));
+                   ptx::wgmma_wait<0>();
+                   EXPECT_EQ(sums[7], 32);
+                 }),
+                 seed);
+  }
+}
+
+// The warp that refills the tile gets to run, although the warpgroup waits at once.
+TEST(Wgmma, ReadsAStageReleasedTooSoonAfterItsRefillBegins) {
+  expect_sound(block_of(256), with_ones([](Shared& shared, Sums& sums, int thread) {
+                 if (thread < 128) {
+                   start_product(sums, describe(shared));
+                   if (thread == 0) ptx::mbarrier_arrive(shared.other_barrier);
+                   ptx::wgmma_wait<0>();
+                   EXPECT_TRUE(std::isnan(sums[0]));
+                 } else if (thread == 128) {
+                   ptx::mbarrier_wait(shared.other_barrier, 0);
+                   start_load(shared);
+                 }
+                 ptx::sync_block();
+                 ptx::mbarrier_wait(shared.barrier, 0);
+               }));
+}
+
+TEST(Wgmma, ReadsSharedOperandsLateOrEarly) {
+  for (const int seed : {kLate, kEarly}) {
+    expect_sound(block_of(128), with_ones([=](Shared& shared, Sums& sums, int thread) {
+                   start_product(sums, describe(shared));
+                   ptx::sync_block();
+                   if (thread == 0) shared.tile.fill(0);
+                   ptx::fence_async_proxy();
+                   ptx::wgmma_wait<0>();
+                   EXPECT_EQ(sums[0], seed == kLate ? 0 : 16);
+                 }),
+                 seed);
+  }
+}
+
+TEST(Wgmma, NeedsItsFenceFirstAndAfterEachWait) {
+  expect_wgmma_fault("no wgmma_fence",
+                     [](Shared& shared, Sums& sums, int) { multiply(sums, describe(shared)); });
+  expect_wgmma_fault("no wgmma_fence", [](Shared& shared, Sums& sums, int) {
+    start_product(sums, describe(shared));
+    ptx::wgmma_wait<0>();
+    multiply(sums, describe(shared));
+  });
+}
+
+TEST(Wgmma, NeedsAProxyFenceAfterTheWriteNotBefore) {
+  expect_wgmma_fault("no fence_async_proxy", [](Shared& shared, Sums& sums, int thread) {
+    ptx::fence_async_proxy();
+    shared.tile[thread] = 0;
+    ptx::sync_block();
+    start_product(sums, describe(shared));
+  });
+}
+
+TEST(Wgmma, AWaitDoesNotCoverUncommittedProducts) {
+  expect_wgmma_fault("exits with a wgmma in flight", [](Shared& shared, Sums& sums, int) {
+    ptx::wgmma_fence();
+    multiply(sums, describe(shared));
+  });
+}
+
+TEST(Wgmma, OwnsItsAccumulatorsInFlight) {
+  expect_wgmma_fault("accumulator was written", [](Shared& shared, Sums& sums, int thread) {
+    start_product(sums, describe(shared));
+    if (thread == 77) sums[5] *= 2;
+  });
+}
+
+TEST(Wgmma, OwnsItsRegisterOperandInFlight) {
+  expect_wgmma_fault("register A operand changed", [](Shared& shared, Sums& sums, int thread) {
+    uint32_t a[4] = {};
+    ptx::wgmma_fence();
+    ptx::wgmma<Bf16, false>(sums, a, describe(shared), false);
+    ptx::wgmma_commit();
+    if (thread == 77) a[3] = 1;
+    ptx::wgmma_wait<0>();
+  });
+}
+
+TEST(Wgmma, ShapesDoNotShareAccumulatorsInFlight) {
+  expect_wgmma_fault("overlap", [](Shared& shared, Sums&, int) {
+    float wide[16] = {};
+    start_product(reinterpret_cast<Sums&>(wide[8]), describe(shared));
+    ptx::wgmma<Bf16, false>(wide, describe(shared), describe(shared), true);
+  });
+}
+
+TEST(Wgmma, TakesTheWholeWarpgroupInStep) {
+  expect_wgmma_fault("differs", [](Shared& shared, Sums& sums, int thread) {
+    start_product(sums, describe(shared) + thread / 96 * 2);
+  });
+  expect_wgmma_fault("for the rest of the warpgroup", [](Shared& shared, Sums& sums, int thread) {
+    if (thread < 96) start_product(sums, describe(shared));
+  });
+}
+
+TEST(Wgmma, ChecksItsDescriptors) {
+  expect_wgmma_fault("only the 128-byte swizzle", [](Shared& shared, Sums& sums, int) {
+    start_product(sums, describe(shared) | uint64_t{1} << 63U);
+  });
+  expect_wgmma_fault("of 8208 in shared memory", [](Shared& shared, Sums& sums, int) {
+    start_product(sums, describe(shared) + (uint64_t{64} << 33U));
+  });
+}
+
+}  // namespace
+}  // namespace attentile::test
