@@ -7,6 +7,7 @@
 
 #include "core/numeric.h"
 #include "core/rows.h"
+#include "core/schedule.h"
 #include "core/score.h"
 #include "core/sequence.h"
 
@@ -57,6 +58,38 @@ TEST(RowTiling, PacksHeadsUnlessThatCostsTiles) {
   EXPECT_EQ(choose_row_tiling(128, 8, 1, false).heads.value(), 8);
   EXPECT_EQ(choose_row_tiling(128, 4, 4096, false).heads.value(), 4);
   EXPECT_EQ(choose_row_tiling(128, 71, 4096, true).heads.value(), 1);
+}
+
+TEST(Schedule, CoversVisibleKeysWithoutPassingTheLast) {
+  constexpr int32_t kBlock = 4;
+  for (int32_t keys = 0; keys <= 13; ++keys) {
+    for (int32_t begin = 0; begin <= keys; ++begin) {
+      for (int32_t end = 0; end <= keys; ++end) {
+        const Range visible{begin, end};
+        const KeyBlocks blocks = cover_keys(visible, keys, kBlock);
+        const Range covered{blocks.first_key, blocks.first_key + blocks.count * kBlock};
+        ASSERT_EQ(blocks.count, greater(ceil_div(visible.size(), kBlock), 1));
+        ASSERT_LE(covered.end, keys);
+        ASSERT_TRUE(visible.empty() || covered.covers(visible));
+      }
+    }
+  }
+}
+
+TEST(Schedule, PlacesEveryTileOnce) {
+  for (const int32_t units : {1, 6, 7}) {
+    for (const int32_t tiles : {1, 5}) {
+      for (int32_t section_units = 1; section_units <= units; ++section_units) {
+        const SectionOrder order(units, tiles, section_units);
+        std::vector<int32_t> next_tile(units);
+        for (int32_t index = 0; index < units * tiles; ++index) {
+          const TilePlace place = order.place(index);
+          ASSERT_EQ(place.tile, next_tile.at(place.unit)++);
+        }
+        EXPECT_EQ(next_tile, std::vector<int32_t>(units, tiles));
+      }
+    }
+  }
 }
 
 constexpr uint32_t kStartsError = ATTENTILE_ERROR_CU_SEQLENS_K;

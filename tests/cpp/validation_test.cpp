@@ -165,6 +165,24 @@ TEST_F(BadTensors, LengthsStopTheCpuBeforeItWrites) {
   EXPECT_EQ(call.out.memory.contents(), before);
 }
 
+TEST(Hopper, RefusesWhatItCannotServe) {
+  if (!is_built("emulated-hopper")) GTEST_SKIP() << "this build lacks the emulator";
+  const auto is_unsupported = [](attentile_status status, const std::string& part) {
+    return failed_with(status, ATTENTILE_UNSUPPORTED, part);
+  };
+  const Problem problem = small_problem(ATTENTILE_BACKEND_EMULATED_HOPPER);
+  EXPECT_TRUE(is_unsupported(plan_with(&Problem::dtype, ATTENTILE_DTYPE_FP32, problem), "fp32"));
+  EXPECT_TRUE(is_unsupported(plan_with(&Problem::head_dim, 60, problem), "60"));
+  EXPECT_TRUE(is_unsupported(plan_with(&Problem::value_dim, 60, problem), "60"));
+  Call call(problem);
+  Tensors shifted = call.tensors;
+  shifted.k.data = call.k.memory.data() + 2;
+  EXPECT_TRUE(is_unsupported(try_run(problem, shifted), "16 bytes"));
+  Tensors strided = call.tensors;
+  strided.v.strides.token = 60;
+  EXPECT_TRUE(is_unsupported(try_run(problem, strided), "16 bytes"));
+}
+
 TEST(ErrorFlag, NamesEveryFault) {
   EXPECT_EQ(attentile_check_error_flag(0), ATTENTILE_SUCCESS);
   const attentile_status all = attentile_check_error_flag(2 * ATTENTILE_ERROR_MAX_SEQLEN_K - 1);
