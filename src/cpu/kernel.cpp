@@ -6,7 +6,6 @@
 #include <array>
 #include <cstdint>
 #include <optional>
-#include <span>
 
 #include "cpu/key_block.h"
 #include "cpu/simd.h"
@@ -26,24 +25,24 @@ void attend_in_strips(const Call& call, const Tile& tile, Range last_rows, float
     if (last_rows.size() > kLastWidth)
       return attend_in_strips<kWider>(call, tile, last_rows, scratch);
   }
-  std::array<std::optional<Strip<kFullWidth>>, kTileRows / kFullWidth - 1> storage;
-  const std::span full_strips = std::span(storage).first(last_rows.begin / kFullWidth);
-  for (int32_t row = 0; auto& strip : full_strips) {
-    strip.emplace(call, tile, Range{row, row + kFullWidth}, scratch);
-    row += kFullWidth;
+  std::array<std::optional<Strip<kFullWidth>>, kTileRows / kFullWidth - 1> full_strips;
+  for (int32_t row = 0; row < last_rows.begin; row += kFullWidth) {
+    full_strips[row / kFullWidth].emplace(call, tile, Range{row, row + kFullWidth}, scratch);
   }
   Strip<kLastWidth> last_strip(call, tile, last_rows, scratch);
+  const auto for_each_strip = [&](const auto& visit) {
+    for (auto& strip : full_strips) {
+      if (strip) visit(*strip);
+    }
+    visit(last_strip);
+  };
 
   const Range keys = call.band.keys_of_any(tile.sequence, tile.queries);
   for (int32_t key = keys.begin; key < keys.end; key += kBlockKeys) {
     KeyBlock block(call, tile, keys.intersect({key, key + kBlockKeys}), scratch);
-    if (block.hidden()) continue;
-    for (auto& strip : full_strips) strip->attend(block);
-    last_strip.attend(block);
+    if (!block.hidden()) for_each_strip([&](auto& strip) { strip.attend(block); });
   }
-
-  for (const auto& strip : full_strips) strip->finish();
-  last_strip.finish();
+  for_each_strip([](const auto& strip) { strip.finish(); });
 }
 
 }  // namespace
