@@ -1,4 +1,4 @@
-"""Checks of Python types. Shapes, dtypes, devices and ranges are checked by the compiled code."""
+"""Checks of Python types. Shapes, dtypes and ranges are checked by the compiled code."""
 
 import numbers
 from typing import Any, NoReturn
@@ -13,12 +13,15 @@ def _reject(name: str, value: object, expected: str) -> NoReturn:
     raise TypeError(f"{name} has type {type(value).__name__}; it must be {expected}")
 
 
-def tensor(name: str, value: object) -> Tensor:
+def tensor(name: str, value: object, q: Any) -> Tensor:
+    """Also refuses the tensors that PyTorch would send to another kernel than ours."""
     if not isinstance(value, Tensor):
         _reject(name, value, "a torch.Tensor")
-    if value.is_nested or value.layout != torch.strided:
+    if value.is_nested or value.layout is not torch.strided:
         kind = "nested" if value.is_nested else str(value.layout)
         raise ValueError(f"{name} is a {kind} tensor; it must be a plain strided one")
+    if value is not q and value.device != q.device:
+        raise ValueError(f"{name} is on {value.device}; it must be on q's device, {q.device}")
     return value
 
 

@@ -29,15 +29,15 @@ def attention(
     key_mask: Tensor | None = None,
     key_bias: Tensor | None = None,
     mask: Tensor | None = None,
-    q_offset: int = 0,
-    k_offset: int = 0,
+    q_offset: int | None = None,
+    k_offset: int | None = None,
     cu_seqlens_q: Tensor | None = None,
     cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | Tensor | None = None,
     max_seqlen_k: int | Tensor | None = None,
     seqlens_q: Tensor | None = None,
     seqlens_k: Tensor | None = None,
-    sm_margin: int = 0,
+    sm_margin: int | None = None,
     return_lse: bool = False,
     out: Tensor | None = None,
 ) -> Any:
@@ -154,9 +154,9 @@ def _flatten(
     Every call pays for this, so an option at its default is passed over without a function call.
     """
     arguments = [
-        _arguments.tensor("q", q),
-        _arguments.tensor("k", k),
-        _arguments.tensor("v", v),
+        _arguments.tensor("q", q, q),
+        _arguments.tensor("k", k, q),
+        _arguments.tensor("v", v, q),
         return_lse is not False and _arguments.flag("return_lse", return_lse),
         causal is not False and _arguments.flag("causal", causal),
         None if scale is None else _arguments.real("scale", scale),
@@ -164,23 +164,23 @@ def _flatten(
         align != "bottom_right" and _arguments.is_top_left(align),
         None if chunk is None else _arguments.integer("chunk", chunk),
         None if softcap is None else _arguments.real("softcap", softcap),
-        _arguments.integer("q_offset", q_offset),
-        _arguments.integer("k_offset", k_offset),
+        None if q_offset is None else _arguments.integer("q_offset", q_offset),
+        None if k_offset is None else _arguments.integer("k_offset", k_offset),
         None if max_seqlen_q is None else _arguments.length_bound("max_seqlen_q", max_seqlen_q),
         None if max_seqlen_k is None else _arguments.length_bound("max_seqlen_k", max_seqlen_k),
-        _arguments.integer("sm_margin", sm_margin),
-        None if sinks is None else _arguments.tensor("sinks", sinks),
-        None if alibi_slopes is None else _arguments.tensor("alibi_slopes", alibi_slopes),
-        None if key_mask is None else _arguments.tensor("key_mask", key_mask),
-        None if key_bias is None else _arguments.tensor("key_bias", key_bias),
-        None if mask is None else _arguments.tensor("mask", mask),
-        None if cu_seqlens_q is None else _arguments.tensor("cu_seqlens_q", cu_seqlens_q),
-        None if cu_seqlens_k is None else _arguments.tensor("cu_seqlens_k", cu_seqlens_k),
-        None if seqlens_q is None else _arguments.tensor("seqlens_q", seqlens_q),
-        None if seqlens_k is None else _arguments.tensor("seqlens_k", seqlens_k),
+        None if sm_margin is None else _arguments.integer("sm_margin", sm_margin),
+        None if sinks is None else _arguments.tensor("sinks", sinks, q),
+        None if alibi_slopes is None else _arguments.tensor("alibi_slopes", alibi_slopes, q),
+        None if key_mask is None else _arguments.tensor("key_mask", key_mask, q),
+        None if key_bias is None else _arguments.tensor("key_bias", key_bias, q),
+        None if mask is None else _arguments.tensor("mask", mask, q),
+        None if cu_seqlens_q is None else _arguments.tensor("cu_seqlens_q", cu_seqlens_q, q),
+        None if cu_seqlens_k is None else _arguments.tensor("cu_seqlens_k", cu_seqlens_k, q),
+        None if seqlens_q is None else _arguments.tensor("seqlens_q", seqlens_q, q),
+        None if seqlens_k is None else _arguments.tensor("seqlens_k", seqlens_k, q),
     ]
     if out is not None:
-        _arguments.tensor("out", out)
+        _arguments.tensor("out", out, q)
     return arguments
 
 

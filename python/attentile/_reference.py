@@ -35,8 +35,8 @@ class _Options:
     key_mask: Tensor | None = None
     key_bias: Tensor | None = None
     mask: Tensor | None = None
-    q_offset: int = 0
-    k_offset: int = 0
+    q_offset: int | None = None
+    k_offset: int | None = None
     cu_seqlens_q: Tensor | None = None
     cu_seqlens_k: Tensor | None = None
     seqlens_q: Tensor | None = None
@@ -44,7 +44,7 @@ class _Options:
     # These three do not change the result.
     max_seqlen_q: int | Tensor | None = None
     max_seqlen_k: int | Tensor | None = None
-    sm_margin: int = 0
+    sm_margin: int | None = None
 
 
 class _Result(NamedTuple):
@@ -125,10 +125,10 @@ def _masks_and_biases(
     q: Tensor, k: Tensor, sequences: Tensor, rows: _Tokens, keys: _Tokens, options: _Options
 ) -> tuple[Tensor, list[Tensor]]:
     """What is visible and what is added, each broadcasting to [sequences, heads, queries, keys]."""
-    p = rows.position + options.q_offset
+    p = rows.position + (options.q_offset or 0)
     if options.align == "bottom_right":
         p = p + keys.length - rows.length
-    p, j = p[:, None, :, None], keys.position[:, None, None] + options.k_offset
+    p, j = p[:, None, :, None], keys.position[:, None, None] + (options.k_offset or 0)
     visible = _band(p, j, options) & keys.used[:, None, None]
     biases = []
     if options.alibi_slopes is not None:
@@ -168,7 +168,11 @@ def _attend_block(
 
     def grouped_product(per_query_head: Tensor, per_key_head: Tensor) -> Tensor:
         stacked = per_query_head.unflatten(1, (k.shape[-2], -1)).flatten(2, 3)
-        return (stacked @ per_key_head).reshape(*per_query_head.shape[:3], per_key_head.shape[-1])
+        # A 16-bit product sums in a wider type than its inputs; an FP32 product does not.
+        sum_type = torch.float32 if precision == torch.float32 else torch.float64
+        with torch.autocast(q.device.type, enabled=False):
+            product = stacked.to(sum_type) @ per_key_head.to(sum_type)
+        return product.double().reshape(*per_query_head.shape[:3], per_key_head.shape[-1])
 
     if options.key_mask is not None:
         keys = keys._replace(used=keys.used & options.key_mask[keys.index])

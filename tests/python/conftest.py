@@ -1,5 +1,7 @@
 """One suite for every back end. ATTENTILE_BACKEND chooses; unset, a Hopper GPU or else the CPU."""
 
+import zlib
+
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
@@ -26,6 +28,12 @@ def pytest_configure():
             f"ATTENTILE_BACKEND is {harness.BACKEND.name!r}; this build has "
             f"{', '.join(_library.built_backends())}"
         )
+
+
+def pytest_collection_modifyitems(config, items):
+    # Parallel workers are dealt runs of neighbours, and the slow tests are neighbours.
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
 
 
 def pytest_report_header():

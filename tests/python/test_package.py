@@ -1,0 +1,53 @@
+"""The public names, loading, and the questions that run nothing."""
+
+import ctypes
+import importlib.util
+
+import pytest
+import torch
+
+import attentile
+from attentile import _library
+from harness import BACKEND, DEVICE, batched, lengths
+
+
+def test_public_names():
+    names = {"attention", "check_errors", "explain", "is_supported", "__version__"}
+    assert set(attentile.__all__) == names
+    assert all(hasattr(attentile, name) for name in names)
+
+
+def test_version_is_the_c_librarys():
+    library = ctypes.CDLL(str(_library.directory() / "libattentile.so"))
+    library.attentile_version.restype = ctypes.c_char_p
+    assert attentile.__version__ == library.attentile_version().decode()
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"), [(None, "is not built.*Run `make`"), (b"damaged", "did not load")]
+)
+def test_missing_or_damaged_library_is_explained(contents, message, tmp_path, monkeypatch):
+    if contents is not None:
+        (tmp_path / "libattentile_torch.so").write_bytes(contents)
+    monkeypatch.setenv("ATTENTILE_LIBRARY_DIR", str(tmp_path))
+    spec = importlib.util.spec_from_file_location("library_copy", _library.__file__)
+    with pytest.raises(ImportError, match=message):
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+def test_explain_names_the_back_end_and_kernel():
+    fields = dict(pair.split("=") for pair in attentile.explain(*batched(1, 9, 9)).split())
+    assert fields["backend"] == BACKEND.name
+    assert fields["kernel"] and fields["tile"]
+
+
+def test_questions_run_nothing():
+    """A run would need terabytes, write `out`, and report the bad length."""
+    one = torch.ones((), dtype=torch.bfloat16, device=DEVICE)
+    huge = one.expand(64, 2**24, 8, 100)
+    assert attentile.is_supported(huge, huge, huge, causal=True, return_lse=True) is True
+    q, k, v = batched(1, 9, 9)
+    out = torch.zeros_like(q)
+    assert attentile.is_supported(q, k, v, out=out, seqlens_k=lengths([-1]))
+    attentile.check_errors()
+    assert not out.any()
