@@ -49,6 +49,7 @@ if(ATTENTILE_HOPPER)
                         "(https://developer.nvidia.com/cuda-downloads). To build for the CPU "
                         "alone, pass -DATTENTILE_HOPPER=OFF.")
   endif()
-  # CMake 3.25 rejects CUDA_STANDARD 20.
+  # CUDA inherits CXX_STANDARD, for which CMake 3.25.1 knows no nvcc flag.
+  set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   string(APPEND CMAKE_CUDA_FLAGS " -std=c++20 --compress-mode=size --expt-relaxed-constexpr")
 endif()
