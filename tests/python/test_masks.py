@@ -121,9 +121,9 @@ def test_broadcast_axes_are_never_materialised(step):
         result = run(q, k, v, mask=mask)
         allocated = torch.cuda.max_memory_allocated() - before
     else:
-        with torch.profiler.profile(profile_memory=True, acc_events=True) as profile:
+        with torch.autograd.profiler.profile(profile_memory=True) as profile:
             result = run(q, k, v, mask=mask)
-        allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+        allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.function_events)
     assert 0 < allocated < mask.numel()  # a quarter of the whole mask's bytes
     assert_same(result, check(q, k, v, mask=mask[0, 0, 0].contiguous()))
 

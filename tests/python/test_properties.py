@@ -20,8 +20,6 @@ from harness import (
 )
 from layouts import LAYOUTS
 
-EXAMPLES = 60 if ON_EMULATOR else 100
-
 token_counts = st.one_of(
     st.integers(0, 20),
     st.integers(0, 450),
@@ -92,7 +90,7 @@ def draw_score_options(draw, batch, heads, dead_queries, dead_keys, dtype):
 
 @pytest.mark.parametrize("scores", ["plain", "general"])
 @pytest.mark.parametrize("packing", ["none", "qk", "q", "k"])
-@settings(max_examples=EXAMPLES)
+@settings(max_examples=100)
 @given(data=st.data())
 def test_random_problems(packing, scores, data):
     draw = data.draw
