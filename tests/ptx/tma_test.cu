@@ -17,6 +17,7 @@ struct LoadParams {
   ptx::TensorMap map;
   int32_t at[4];
   int rows;  // of a box
+  ptx::Eviction eviction;
   uint16_t* out;
 };
 
@@ -37,7 +38,6 @@ ATTENTILE_DEVICE void write_out(Landing& shared, int rows, uint16_t* out) {
   for (int i = ptx::thread_index(); i < rows * 64; i += 64) out[i] = shared.elements[i];
 }
 
-template <ptx::Eviction kEviction>
 ATTENTILE_KERNEL(64)
 void load_box(const ATTENTILE_GRID_CONSTANT LoadParams params) {
   Landing& shared = prepare_landing();
@@ -46,7 +46,7 @@ void load_box(const ATTENTILE_GRID_CONSTANT LoadParams params) {
     ptx::prefetch_tensor_map(params.map);
     ptx::tma_prefetch_to_l2(params.map, params.at);
     ptx::mbarrier_arrive_expecting(shared.barrier, params.rows * 128);
-    ptx::tma_load(shared.elements, params.map, params.at, shared.barrier, kEviction);
+    ptx::tma_load(shared.elements, params.map, params.at, shared.barrier, params.eviction);
   }
   write_out(shared, params.rows, params.out);
 }
@@ -60,7 +60,7 @@ ATTENTILE_KERNEL(64) void share_boxes(const ATTENTILE_GRID_CONSTANT LoadParams p
     ptx::mbarrier_arrive_expecting(shared.barrier, 2 * params.rows * 128);
     ptx::tma_load_multicast(shared.elements + first_row * 64, params.map,
                             {params.at[0], params.at[1] + first_row, params.at[2], params.at[3]},
-                            shared.barrier, 0b11, ptx::Eviction::kNormal);
+                            shared.barrier, 0b11, params.eviction);
   }
   write_out(shared, 2 * params.rows, params.out + ptx::block_index() * 2 * params.rows * 64);
   ptx::sync_cluster();
@@ -99,19 +99,22 @@ class Tma : public DeviceTest {
     return box;
   }
 
-  template <auto kKernel = load_box<ptx::Eviction::kNormal>>
-  static std::vector<uint16_t> loaded(ptx::TensorLayout layout, Coordinates at, int blocks = 1) {
+  template <auto kKernel>
+  static std::vector<uint16_t> loaded(ptx::TensorLayout layout, Coordinates at,
+                                      ptx::Eviction eviction = ptx::Eviction::kNormal,
+                                      int blocks = 1) {
     const auto memory = numbered_memory();
     const DeviceArray<uint16_t> out(blocks * blocks * rows_of(layout) * 64);
     layout.data = memory.data();
-    LoadParams params{{}, {at[0], at[1], at[2], at[3]}, rows_of(layout), out.data()};
+    LoadParams params{{}, {at[0], at[1], at[2], at[3]}, rows_of(layout), eviction, out.data()};
     require(ptx::encode_tensor_map(layout, params.map));
     run<kKernel>({blocks, 64, sizeof(Landing), blocks}, params);
     return out.read();
   }
 
   static void expect_load(const ptx::TensorLayout& layout, Coordinates at) {
-    EXPECT_EQ(loaded(layout, at), expected_box(layout, at)) << "at " << testing::PrintToString(at);
+    EXPECT_EQ(loaded<load_box>(layout, at), expected_box(layout, at))
+        << "at " << testing::PrintToString(at);
   }
 
   static bool encodes(ptx::TensorLayout layout, int offset_elements = 0) {
@@ -133,8 +136,8 @@ TEST_F(Tma, SwizzlesABox) {
 
 TEST_F(Tma, EvictionHintsChangeNoData) {
   const Coordinates at{64, 1, 5, 1};
-  EXPECT_EQ(loaded<load_box<ptx::Eviction::kFirst>>(kDense, at), expected_box(kDense, at));
-  EXPECT_EQ(loaded<load_box<ptx::Eviction::kLast>>(kDense, at), expected_box(kDense, at));
+  EXPECT_EQ(loaded<load_box>(kDense, at, ptx::Eviction::kFirst), expected_box(kDense, at));
+  EXPECT_EQ(loaded<load_box>(kDense, at, ptx::Eviction::kLast), expected_box(kDense, at));
 }
 
 TEST_F(Tma, FillsZerosPastTheEnd) {
@@ -155,7 +158,7 @@ TEST_F(Tma, CompletesABoxThatIsWhollyOutside) {
                                                         {0, 0, -(1 << 30), 0},
                                                         {0, 0, 1 << 30, 0},
                                                         {0, 0, 0, 2}}) {
-    EXPECT_EQ(loaded(kDense, at), std::vector<uint16_t>(16 * 64));
+    EXPECT_EQ(loaded<load_box>(kDense, at), std::vector<uint16_t>(16 * 64));
   }
 }
 
@@ -190,7 +193,7 @@ TEST_F(Tma, TakesTwoAxesWithTheSameStride) {
 
 TEST_F(Tma, MulticastsToBothBlocksOfACluster) {
   ptx::TensorLayout layout{nullptr, {64, 100, 1, 1}, {128, 12800, 12800}, {64, 16, 1, 1}};
-  const auto out = loaded<share_boxes>(layout, {0, 75, 0, 0}, 2);
+  const auto out = loaded<share_boxes>(layout, {0, 75, 0, 0}, ptx::Eviction::kNormal, 2);
   layout.box[1] = 32;
   const auto both = expected_box(layout, {0, 75, 0, 0});
   EXPECT_EQ(out, tabulate<uint16_t>(2 * 32 * 64, [&](int i) { return both[i % both.size()]; }));
