@@ -12,18 +12,22 @@
 
 #define ATTENTILE_API __attribute__((visibility("default")))
 
+/* C lets an enum hold any integer. C++ needs telling, or it could not even refuse a wrong one. */
 #ifdef __cplusplus
+#define ATTENTILE_ENUM_BASE : uint32_t
 extern "C" {
+#else
+#define ATTENTILE_ENUM_BASE
 #endif
 
-typedef enum attentile_status {
+typedef enum attentile_status ATTENTILE_ENUM_BASE {
   ATTENTILE_SUCCESS = 0,
   ATTENTILE_INVALID_ARGUMENT = 1, /* wrong on every back end */
   ATTENTILE_UNSUPPORTED = 2,      /* valid, but this back end, build or card cannot serve it */
   ATTENTILE_RUNTIME_ERROR = 3     /* CUDA failed, or memory ran out */
 } attentile_status;
 
-typedef enum attentile_dtype {
+typedef enum attentile_dtype ATTENTILE_ENUM_BASE {
   ATTENTILE_DTYPE_NONE = 0,
   ATTENTILE_DTYPE_BF16 = 1,
   ATTENTILE_DTYPE_FP16 = 2,
@@ -31,7 +35,7 @@ typedef enum attentile_dtype {
   ATTENTILE_DTYPE_BOOL = 4 /* one byte; nonzero is true */
 } attentile_dtype;
 
-typedef enum attentile_backend {
+typedef enum attentile_backend ATTENTILE_ENUM_BASE {
   ATTENTILE_BACKEND_AUTO = 0, /* the ATTENTILE_BACKEND variable if set, else by device */
   ATTENTILE_BACKEND_CPU = 1,
   ATTENTILE_BACKEND_HOPPER = 2,
@@ -42,7 +46,7 @@ typedef enum attentile_backend {
 enum { ATTENTILE_DEVICE_CPU = -1 };
 
 /* Where query i of M sits among N keys: at i + N - M, or at i. */
-typedef enum attentile_align {
+typedef enum attentile_align ATTENTILE_ENUM_BASE {
   ATTENTILE_ALIGN_BOTTOM_RIGHT = 0,
   ATTENTILE_ALIGN_TOP_LEFT = 1
 } attentile_align;
