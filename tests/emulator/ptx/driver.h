@@ -37,7 +37,7 @@ Status encode_tensor_map(const TensorLayout& layout, TensorMap& map);
 template <auto kKernel, class Params>
 Status launch(const Launch& launch, const Params& params) {
   const auto entry = [](const void* untyped) { kKernel(*static_cast<const Params*>(untyped)); };
-  return emulator::launch({entry, &params}, launch);
+  return emulator::launch({entry, static_cast<const void*>(&params)}, launch);
 }
 
 }  // namespace attentile::ptx
