@@ -201,7 +201,7 @@ def _any_requires_grad(*tensors: Tensor | None) -> bool:
 
 
 def _run_in_autograd(arguments: list[Any], out: Tensor | None) -> tuple[Tensor, Tensor]:
-    result, lse = _ops.AttentionWithoutBackward.apply(*arguments)
+    result, lse = _ops.AttentionWithoutBackward.apply(*arguments)  # type: ignore[no-untyped-call]
     if out is None:
         return result, lse
     if not torch.compiler.is_compiling():

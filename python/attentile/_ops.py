@@ -23,18 +23,20 @@ def _fake_lse(q: Tensor, return_lse: bool) -> Tensor:
     return q.new_empty((*batch, *heads, *tokens) if return_lse else (0,), dtype=torch.float32)
 
 
-@torch.library.register_fake("attentile::attention")
 def _fake_attention(
     q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False, *options: object
 ) -> tuple[Tensor, Tensor]:
     return q.new_empty((*q.shape[:-1], *v.shape[-1:])), _fake_lse(q, return_lse)
 
 
-@torch.library.register_fake("attentile::attention_out")
 def _fake_attention_out(
     out: Tensor, q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False, *options: object
 ) -> Tensor:
     return _fake_lse(q, return_lse)
+
+
+torch.library.register_fake(attention, _fake_attention)
+torch.library.register_fake(attention_out, _fake_attention_out)
 
 
 # An operator, so that torch.compile can trace the backward pass and only running it raises.

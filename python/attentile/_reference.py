@@ -59,7 +59,7 @@ class _Result(NamedTuple):
 class _Tokens(NamedTuple):
     """Some positions of some sequences, as [sequences, positions] once broadcast."""
 
-    index: tuple[Tensor, ...]  # into the token axes of a tensor; in range even where not `used`
+    at: tuple[Tensor, ...]  # indexes the token axes of a tensor; in range even where not `used`
     position: Tensor
     length: Tensor
     used: Tensor
@@ -136,10 +136,10 @@ def _masks_and_biases(
         slopes = slopes[sequences] if slopes.dim() == 2 else slopes[None]
         biases.append(-slopes[..., None, None] * (p - j).abs())
     if options.key_bias is not None:
-        biases.append(options.key_bias[keys.index].double()[:, None, None])
+        biases.append(options.key_bias[keys.at].double()[:, None, None])
     if options.mask is not None:
         mask = options.mask.expand(q.shape[0], q.shape[2], q.shape[1], k.shape[1])
-        mask = mask.transpose(1, 2)[..., : j.shape[-1]][rows.index].transpose(1, 2)
+        mask = mask.transpose(1, 2)[..., : j.shape[-1]][rows.at].transpose(1, 2)
         if mask.dtype == torch.bool:
             visible = visible & mask
         else:
@@ -163,11 +163,11 @@ def _attend_block(
         return x.to(precision).double()
 
     def gathered(x: Tensor, tokens: _Tokens) -> Tensor:
-        live = x[tokens.index].masked_fill(~tokens.used[..., None, None], 0)
+        live = x[tokens.at].masked_fill(~tokens.used[..., None, None], 0)
         return live.transpose(1, 2).to(torch.float64, memory_format=torch.contiguous_format)
 
     def grouped_product(per_query_head: Tensor, per_key_head: Tensor) -> Tensor:
-        stacked = per_query_head.unflatten(1, (k.shape[-2], -1)).flatten(2, 3)
+        stacked = torch.unflatten(per_query_head, 1, (k.shape[-2], -1)).flatten(2, 3)
         # A 16-bit product sums in a wider type than its inputs; an FP32 product does not.
         sum_type = torch.float32 if precision == torch.float32 else torch.float64
         with torch.autocast(q.device.type, enabled=False):
@@ -175,7 +175,7 @@ def _attend_block(
         return product.double().reshape(*per_query_head.shape[:3], per_key_head.shape[-1])
 
     if options.key_mask is not None:
-        keys = keys._replace(used=keys.used & options.key_mask[keys.index])
+        keys = keys._replace(used=keys.used & options.key_mask[keys.at])
     visible, biases = _masks_and_biases(q, k, sequences, rows, keys, options)
     scale = q.shape[-1] ** -0.5 if options.scale is None else options.scale
     q_block, v_block = gathered(q, rows), gathered(v, keys)
@@ -222,7 +222,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, options: _Options, precision: torch
         rows, keys = query_side.tokens(sequences, queries), key_side.tokens(sequences, columns)
         block = _attend_block(q, k, v, sequences, rows, keys, options, precision)
         used = rows.used.nonzero(as_tuple=True)
-        destination = tuple(index[used] for index in rows.index)
+        destination = tuple(index[used] for index in rows.at)
         for whole, part in zip(result, block, strict=True):
             whole[destination] = part.transpose(1, 2)[used]
     return result
