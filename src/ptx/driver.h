@@ -36,7 +36,8 @@ template <auto kKernel, class Params>
 Status launch(const Launch& launch, const Params& params) {
   static std::atomic<uint64_t> prepared_devices;
   void (*const kernel)(Params) = kKernel;
-  return launch_untyped(reinterpret_cast<const void*>(kernel), launch, &params, prepared_devices);
+  return launch_untyped(reinterpret_cast<const void*>(kernel), launch,
+                        static_cast<const void*>(&params), prepared_devices);
 }
 
 }  // namespace attentile::ptx
