@@ -15,12 +15,13 @@ class Band {
   Band() = default;
   explicit Band(const AttentionProblem& problem)
       : shift_(problem.q_offset - problem.k_offset),
-        chunk_(static_cast<int32_t>(problem.chunk)),
+        chunk_(static_cast<int32_t>(greater<int64_t>(problem.chunk, 1))),
+        chunked_(problem.chunk > 0),
         bottom_right_(problem.align == ATTENTILE_ALIGN_BOTTOM_RIGHT) {
     const int64_t right = problem.causal != 0 ? 0 : problem.window_right;
     if (problem.window_left >= 0) to_begin_ = saturate(shift_ - problem.window_left);
     if (right >= 0) to_end_ = saturate(shift_ + right + 1);
-    if (chunk_ > 0) chunk_phase_ = static_cast<int32_t>(floor_mod(problem.q_offset, problem.chunk));
+    if (chunked_) chunk_phase_ = static_cast<int32_t>(floor_mod(problem.q_offset, problem.chunk));
   }
 
   // The query's position, counted in key indices: ALiBi's distance is |position - key|.
@@ -31,9 +32,9 @@ class Band {
   ATTENTILE_HOST_DEVICE Range keys_of(const Sequence& sequence, int32_t query) const {
     const int32_t at = aligned(sequence, query);
     Range keys{at + to_begin_, at + to_end_};
-    if (chunk_ > 0) {
-      const int64_t chunk_begin = at + shift_ - floor_mod(at + chunk_phase_, chunk_);
-      keys = keys.intersect({saturate(chunk_begin), saturate(chunk_begin + chunk_)});
+    if (chunked_) {
+      const int64_t chunk_begin = at + shift_ - chunk_.floor_remainder(at + chunk_phase_);
+      keys = keys.intersect({saturate(chunk_begin), saturate(chunk_begin + chunk_.value())});
     }
     return {clamped(keys.begin, 0, sequence.keys), clamped(keys.end, 0, sequence.keys)};
   }
@@ -60,8 +61,9 @@ class Band {
   int64_t shift_ = 0;
   int32_t to_begin_ = -kTokenLimit;
   int32_t to_end_ = kTokenLimit;
-  int32_t chunk_ = 0;
   int32_t chunk_phase_ = 0;
+  Divisor chunk_;
+  bool chunked_ = false;
   bool bottom_right_ = true;
 };
 

@@ -77,6 +77,12 @@ class Divisor {
     return dividend - quotient(dividend) * value_;
   }
 
+  // floor_mod, for a dividend of either sign.
+  ATTENTILE_HOST_DEVICE constexpr int32_t floor_remainder(int32_t dividend) const {
+    const int32_t mirrored = remainder(dividend < 0 ? -1 - dividend : dividend);
+    return dividend < 0 ? value_ - 1 - mirrored : mirrored;
+  }
+
  private:
   int32_t value_ = 1;
   uint32_t multiplier_ = 1U << 31U;

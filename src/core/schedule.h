@@ -1,7 +1,8 @@
 // How a problem is cut into works, and their order. A work is one tile of rows with all its keys.
 //
-// A unit is one sequence's set of packed heads. Units are grouped into sections whose keys fit L2
-// together, and within a section the longest tiles come first, so that the short ones fill the tail.
+// A unit is one sequence's set of packed heads. Units are grouped into sections whose keys stay in
+// L2 together, and within a section the longest tiles come first. Small sections read the least
+// from memory, but the last one may be larger, so that it has enough short tiles to level the tail.
 #pragma once
 
 #include <cstdint>
@@ -32,7 +33,8 @@ struct Work {
   Range tokens;  // may begin below 0
   int32_t head;  // the first of the tile's query heads
   int32_t k_head;
-  KeyBlocks blocks;  // none: the schedule has ended
+  Range common_keys;  // seen by every row
+  KeyBlocks blocks;   // none: the schedule has ended
 
   ATTENTILE_HOST_DEVICE bool exists() const { return blocks.count > 0; }
 };
@@ -45,33 +47,38 @@ struct TilePlace {
 class SectionOrder {
  public:
   SectionOrder() = default;
-  ATTENTILE_HOST_DEVICE SectionOrder(int32_t units, int32_t tiles, int32_t section_units)
-      : tiles_(tiles), section_units_(section_units), leading_units_(units % section_units) {}
+  ATTENTILE_HOST_DEVICE SectionOrder(int32_t units, int32_t tiles, int32_t section_units,
+                                     int32_t last_section_units)
+      : tiles_(tiles),
+        section_units_(section_units),
+        last_units_(lesser(last_section_units, units)),
+        earlier_units_(units - last_units_) {}
 
-  // The one smaller section goes first: the last one needs enough tiles to level the tail.
-  ATTENTILE_HOST_DEVICE TilePlace place(int32_t index) const {
-    int32_t first_unit = 0;
-    uint32_t width = leading_units_;
-    if (index >= leading_units_ * tiles_) {
-      width = section_units_;
-      const uint32_t section = (index - leading_units_ * tiles_) / (width * tiles_);
-      first_unit = leading_units_ + static_cast<int32_t>(section * width);
+  ATTENTILE_HOST_DEVICE TilePlace place(uint32_t index) const {
+    uint32_t first_unit = earlier_units_;
+    uint32_t width = last_units_;
+    if (index < earlier_units_ * tiles_) {
+      first_unit = index / (section_units_ * tiles_) * section_units_;
+      width = lesser(section_units_, earlier_units_ - first_unit);
     }
     const uint32_t within = index - first_unit * tiles_;
-    return {first_unit + static_cast<int32_t>(within % width), static_cast<int32_t>(within / width)};
+    return {static_cast<int32_t>(first_unit + within % width),
+            static_cast<int32_t>(within / width)};
   }
 
  private:
-  int32_t tiles_ = 1;
-  int32_t section_units_ = 1;
-  int32_t leading_units_ = 0;
+  uint32_t tiles_ = 1;
+  uint32_t section_units_ = 1;
+  uint32_t last_units_ = 1;
+  uint32_t earlier_units_ = 0;
 };
 
 struct Tiling {
   RowTiling rows;
   Divisor units_per_sequence;
   Divisor units_per_k_head;
-  int32_t section_keys;  // how many keys of one head fill a section's share of L2
+  int32_t section_keys;        // how many keys of one head fill a section's share of L2
+  int32_t last_section_scale;  // the last section holds this many times as much
   Band band;
 
   ATTENTILE_HOST_DEVICE int32_t works_of(int32_t queries) const {
@@ -81,18 +88,25 @@ struct Tiling {
   // For `sequences` of the same lengths.
   ATTENTILE_HOST_DEVICE SectionOrder order(int32_t sequences, int32_t queries, int32_t keys) const {
     const int32_t units = sequences * units_per_sequence.value();
-    const int32_t k_heads = clamped(section_keys / greater(keys, 1), 1,
-                                    greater(units_per_k_head.quotient(units), 1));
-    return {units, rows.tile_count(queries), k_heads * units_per_k_head.value()};
+    const auto units_holding = [&](int32_t all_keys) {
+      const int32_t k_heads = lesser(all_keys / greater(keys, 1), units_per_k_head.quotient(units));
+      return greater(k_heads, 1) * units_per_k_head.value();
+    };
+    return {units, rows.tile_count(queries), units_holding(section_keys),
+            units_holding(section_keys * last_section_scale)};
   }
 
   // `place.unit` counts within the sequence.
   ATTENTILE_HOST_DEVICE Work work(const Sequence& sequence, TilePlace place,
                                   int32_t block_keys) const {
     const Range tokens = rows.tile_tokens(sequence.queries, place.tile);
-    const Range visible = band.keys_of_any(sequence, {greater(tokens.begin, 0), tokens.end});
-    return {sequence, tokens, place.unit * rows.heads.value(),
-            units_per_k_head.quotient(place.unit), cover_keys(visible, sequence.keys, block_keys)};
+    const Range used{greater(tokens.begin, 0), tokens.end};
+    return {.sequence = sequence,
+            .tokens = tokens,
+            .head = place.unit * rows.heads.value(),
+            .k_head = units_per_k_head.quotient(place.unit),
+            .common_keys = band.keys_of_all(sequence, used),
+            .blocks = cover_keys(band.keys_of_any(sequence, used), sequence.keys, block_keys)};
   }
 };
 

@@ -77,9 +77,11 @@ inline Score make_score(const AttentionProblem& problem, const AttentionTensors&
           .mask_dtype = problem.mask_dtype};
 }
 
-// The constants of an online softmax whose logits are its scores times `to_logit`, which is positive.
+// The constants of an online softmax whose logits are its scores times `to_logit`, which is
+// positive.
 struct SoftmaxScale {
-  static constexpr float kHeadroom = 4;  // log2 of the largest weight before the reference must move
+  static constexpr float kHeadroom =
+      4;  // log2 of the largest weight before the reference must move
 
   float to_logit;
   float to_exponent;  // for exp2

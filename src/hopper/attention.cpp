@@ -89,8 +89,6 @@ class HopperPlan final : public AttentionPlan {
                                        ATTENTILE_INPUT_SEQLENS_Q | ATTENTILE_INPUT_SEQLENS_K)) {
     const bool skips_blocks = summary_.size() > 0 || has_input(problem, ATTENTILE_INPUT_KEY_MASK);
     shared_queue_ = listed_ || (choice.works > multiprocessors && (choice.uneven || skips_blocks));
-    if (const char* e = std::getenv("TUNE_DYN")) shared_queue_ = listed_ || *e == '1';  // TUNE
-    if (const char* e = std::getenv("TUNE_SEC")) choice_.tiling.section_keys = std::atof(e) * 1e6 / (2 * (problem.head_dim + problem.value_dim));  // TUNE
   }
 
   // The schedule's header, its list of sequences, then the mask's summary.
@@ -125,9 +123,9 @@ class HopperPlan final : public AttentionPlan {
     if (shared_queue_) ATTENTILE_TRY(launch_schedule(launch, schedule_params(tensors, params)));
     if (choice_.works == 0) return {};
     if (summary_.size() > 0) {
-      ATTENTILE_TRY(launch_mask_summary(
-          launch, {params.mask_summary, tensors.mask, problem_.mask_dtype,
-                   narrow(problem_.mask_tokens), narrow(problem_.k_tokens)}));
+      ATTENTILE_TRY(
+          launch_mask_summary(launch, {params.mask_summary, tensors.mask, problem_.mask_dtype,
+                                       narrow(problem_.mask_tokens), narrow(problem_.k_tokens)}));
     }
     ATTENTILE_TRY(map_inputs(tensors, params));
     launch.blocks = forward_blocks();
@@ -163,7 +161,8 @@ class HopperPlan final : public AttentionPlan {
       schedule.queries = narrow(problem_.q_tokens);
       schedule.keys = narrow(problem_.k_tokens);
       schedule.works = narrow(choice_.works);
-      schedule.order = choice_.tiling.order(narrow(problem_.batch), schedule.queries, schedule.keys);
+      schedule.order =
+          choice_.tiling.order(narrow(problem_.batch), schedule.queries, schedule.keys);
     }
     return params;
   }

@@ -39,6 +39,10 @@ void attention_forward(const ATTENTILE_GRID_CONSTANT ForwardParams params) {
     shared.init_barriers();
     if constexpr (Config::kGeneral) shared.score = params.score;
   }
+  if (const int row = Config::kThreads - 1 - ptx::thread_index(); row < Config::kRows) {
+    const RowIndex at = params.schedule.tiling.rows.row(row);
+    shared.rows[row] = {at, offset_of(params.out.strides, 0, at.token, at.head)};
+  }
   ptx::sync_block();
   ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();

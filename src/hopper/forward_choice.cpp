@@ -42,12 +42,15 @@ Tiling make_tiling(const AttentionProblem& problem, const ForwardShape& shape,
   const bool has_diagonal = problem.causal != 0 || problem.window_left >= 0 ||
                             problem.window_right >= 0 || problem.chunk > 0;
   const RowTiling rows = choose_row_tiling(shape.rows, group, queries, has_diagonal);
-  // Each half of the chip keeps its own copy of what it reads, so half of L2 is what fits.
+  // Each half of the chip keeps its own copy of what it reads, two sections are in flight at once,
+  // and Q and the output stream through.
+  constexpr int kSectionsInL2 = 7;
   const int64_t key_bytes = 2 * (problem.head_dim + problem.value_dim);
   return {.rows = rows,
           .units_per_sequence = Divisor(heads / rows.heads.value()),
           .units_per_k_head = Divisor(group / rows.heads.value()),
-          .section_keys = static_cast<int32_t>(device.l2_bytes / 2 / key_bytes),
+          .section_keys = static_cast<int32_t>(device.l2_bytes / kSectionsInL2 / key_bytes),
+          .last_section_scale = has_diagonal ? 3 : 1,
           .band = Band(problem)};
 }
 
@@ -79,10 +82,11 @@ Estimate estimate(const AttentionProblem& problem, const ForwardShape& shape, co
     longest = greater(longest, blocks);
     mean_blocks += static_cast<double>(blocks) / samples;
   }
-  const double works = static_cast<double>(problem.batch) * tiles * tiling.units_per_sequence.value();
+  const double works =
+      static_cast<double>(problem.batch) * tiles * tiling.units_per_sequence.value();
   const auto time_of = [&](double blocks) {
-    // A third consumer hides more of the softmax.
-    const double rows = shape.rows == 192 ? 0.9 * shape.rows : shape.rows;
+    // A third consumer hides more of the softmax, and each key that is loaded serves more rows.
+    const double rows = shape.rows == 192 ? 0.85 * shape.rows : shape.rows;
     return rows * (blocks * (shape.keys + kKeysPerStep) + kKeysPerWork);
   };
   return {greater(time_of(longest), time_of(mean_blocks) * works / multiprocessors),

@@ -8,6 +8,7 @@
 #include "hopper/forward_params.h"
 #include "hopper/forward_shared.h"
 #include "hopper/general_scores.h"
+#include "ptx/global.h"
 #include "ptx/thread.h"
 #include "tile/masking.h"
 #include "tile/pipeline.h"
@@ -27,6 +28,7 @@ class ForwardConsumer {
       : params_(params),
         shared_(shared),
         first_row_(warpgroup * tile::kWarpgroupRows),
+        rows_(&shared.rows[first_row_ + tile::thread_row(0)]),
         turns_(warpgroup) {}
 
   // Every step starts Q·Kᵀ for one block and P·V for the block before, then runs the softmax under
@@ -36,9 +38,10 @@ class ForwardConsumer {
       first_step();
       while (true) {
         bool accumulate = false;
-        for (; !last_block_; accumulate = true) inner_step(accumulate);
-        const Work& finished = work();
+        for (; !block_is(KeyBlock::kLast); accumulate = true) inner_step(accumulate);
+        const PostedWork& finished = work();
         slot_at_.advance();
+        if (!Config::kQInRegisters && !kFreesQueriesEarly) release_queries();
         if (!wait_for_queries()) {
           last_step(finished, accumulate);
           break;
@@ -53,56 +56,69 @@ class ForwardConsumer {
   using Element = typename Config::Element;
   using Scores = tile::Accumulator<Config::kKeys>;
   static constexpr int kThreadRows = tile::kThreadRows;
+  // With one stage, the next work's Q waits for it. With more, the test is not worth its place.
+  static constexpr bool kFreesQueriesEarly = !Config::kQInRegisters && Config::kQStages == 1;
 
   ATTENTILE_DEVICE void first_step() {
     Scores scores;
+    shared_.k_pipeline.wait_full(k_at_);
+    block_ = shared_.blocks[k_at_.stage()];
+    turns_.take();
+    ptx::wgmma_fence();
     start_scores(scores);
     turns_.pass();
-    find_visible_keys();
     finish_scores<0>(scores);
     softmax_.start(scores, params_.softmax_scale);
+    softmax_.exponentiate(scores, params_.softmax_scale);
     weights_.round_from(scores);
   }
 
   ATTENTILE_DEVICE void inner_step(bool accumulate) {
     Scores scores;
-    start_scores(scores);
-    start_output(accumulate);
-    turns_.pass();
+    start_both(scores, accumulate);
     finish_scores<1>(scores);
     softmax_.update(scores, params_.softmax_scale);
-    // Within one basic block, ptxas would lift the wait for P·V above the exponentials.
-    scores.pin();
+    if constexpr (!Config::kShortOutputProduct) {
+      softmax_.exponentiate(scores, params_.softmax_scale);
+      scores.pin();
+    }
+    // This branch also keeps ptxas from lifting the wait for P·V above the exponentials.
     if (softmax_.owes_rescale()) {
       tile::finish<0>(output_);
       softmax_.rescale(output_);
     }
-    finish_output(scores);
+    finish_output();
+    if constexpr (Config::kShortOutputProduct) softmax_.exponentiate(scores, params_.softmax_scale);
+    weights_.round_from(scores);
   }
 
-  ATTENTILE_DEVICE void boundary_step(const Work& finished, bool accumulate) {
+  ATTENTILE_DEVICE void boundary_step(const PostedWork& finished, bool accumulate) {
     Scores scores;
-    start_scores(scores);
-    start_output(accumulate);
-    turns_.pass();
+    start_both(scores, accumulate);
     float scales[kThreadRows];
     finish_softmax(finished, scales);
-    find_visible_keys();
     finish_scores<1>(scores);
     softmax_.start(scores, params_.softmax_scale);
-    finish_output(scores);
+    finish_output();
+    softmax_.exponentiate(scores, params_.softmax_scale);
+    weights_.round_from(scores);
     store_output(finished, scales);
   }
 
-  ATTENTILE_DEVICE void last_step(const Work& finished, bool accumulate) {
+  ATTENTILE_DEVICE void last_step(const PostedWork& finished, bool accumulate) {
+    shared_.v_pipeline.wait_full(v_at_);
+    ptx::wgmma_fence();
     start_output(accumulate);
     float scales[kThreadRows];
     finish_softmax(finished, scales);
-    tile::finish<0>(output_);
+    finish_output();
     store_output(finished, scales);
   }
 
-  ATTENTILE_DEVICE const Work& work() const { return shared_.works[slot_at_.stage()]; }
+  ATTENTILE_DEVICE const PostedWork& work() const { return shared_.works[slot_at_.stage()]; }
+
+  // A branch straight from a vote is one that the compiler knows to be uniform.
+  ATTENTILE_DEVICE bool block_is(uint32_t flag) const { return ptx::any_lane(block_.has(flag)); }
 
   // False when the schedule has ended.
   ATTENTILE_DEVICE bool wait_for_queries() {
@@ -120,107 +136,119 @@ class ForwardConsumer {
     q_at_.advance();
   }
 
+  ATTENTILE_DEVICE const PlacedRow& row_in_tile(int row) const { return rows_[8 * row]; }
+
   // The token is negative for a row that the work does not use.
   ATTENTILE_DEVICE RowIndex row_of(const Work& work, int row) const {
-    const RowTiling& tiling = params_.schedule.tiling.rows;
-    const RowIndex in_tile = tiling.row(first_row_ + tile::thread_row(row));
-    return {in_tile.token < tiling.tokens.value() ? work.tokens.begin + in_tile.token : -1,
-            work.head + in_tile.head};
+    const RowIndex in_tile = row_in_tile(row);
+    const int32_t token = work.tokens.begin + in_tile.token;
+    return {token < work.tokens.end ? token : -1, work.head + in_tile.head};
   }
 
   // An unused row stands in for the work's last token, so that it reads only valid memory.
   ATTENTILE_DEVICE RowIndex readable_row(int row) const {
-    const RowIndex at = row_of(work(), row);
-    return {at.token >= 0 ? at.token : work().tokens.end - 1, at.head};
-  }
-
-  ATTENTILE_DEVICE void find_visible_keys() {
-    ATTENTILE_UNROLL
-    for (int row = 0; row < kThreadRows; ++row) {
-      visible_[row] = params_.schedule.tiling.band.keys_of(work().sequence, readable_row(row).token);
-    }
+    const uint32_t token = work().tokens.begin + row_in_tile(row).token;
+    return {static_cast<int32_t>(lesser<uint32_t>(token, work().tokens.end - 1)),
+            work().head + row_in_tile(row).head};
   }
 
   ATTENTILE_DEVICE void start_scores(Scores& scores) {
-    shared_.k_pipeline.wait_full(k_at_);
-    turns_.take();
+    const auto keys = shared_.k[0].operand().in_stage(k_at_.stage());
     if constexpr (Config::kQInRegisters) {
-      tile::start_a_bt(scores, queries_, shared_.k[k_at_.stage()]);
+      tile::start_a_bt(scores, queries_, keys);
     } else {
-      tile::start_a_bt(scores, shared_.q[q_at_.stage()], first_row_, shared_.k[k_at_.stage()]);
+      tile::start_a_bt(scores, shared_.q[0].operand(first_row_).in_stage(q_at_.stage()), keys);
     }
-  }
-
-  template <int kLater>
-  ATTENTILE_DEVICE void finish_scores(Scores& scores) {
-    const KeyBlock block = shared_.blocks[k_at_.stage()];
-    last_block_ = ptx::any_lane(block.has(KeyBlock::kLast));
-    tile::finish<kLater>(scores);
-    shared_.k_pipeline.release(k_at_);
-    k_at_.advance();
-    if (!Config::kQInRegisters && last_block_) release_queries();
-
-    if constexpr (Config::kGeneral) {
-      const RowIndex rows[kThreadRows] = {readable_row(0), readable_row(1)};
-      apply_score_options<Element>(scores, shared_.score, params_.schedule.tiling.band, work().sequence, rows, block);
-    }
-    tile::hide_outside(scores, visible_, block.first_key);
   }
 
   ATTENTILE_DEVICE void start_output(bool accumulate) {
-    shared_.v_pipeline.wait_full(v_at_);
-    tile::start_a_b(output_, weights_, shared_.v[v_at_.stage()], accumulate);
+    tile::start_a_b(output_, weights_, shared_.v[0].operand().in_stage(v_at_.stage()), accumulate);
   }
 
-  // Only now are the weights' registers free for the next block's.
-  ATTENTILE_DEVICE void finish_output(Scores& next_weights) {
+  // All waiting comes before the turn, which the other warpgroups are waiting for.
+  ATTENTILE_DEVICE void start_both(Scores& scores, bool accumulate) {
+    shared_.v_pipeline.wait_full(v_at_);
+    shared_.k_pipeline.wait_full(k_at_);
+    block_ = shared_.blocks[k_at_.stage()];
+    turns_.take();
+    ptx::wgmma_fence();
+    start_scores(scores);
+    start_output(accumulate);
+    turns_.pass();
+  }
+
+  // Leaves the scores final, with hidden ones at -inf.
+  template <int kLater>
+  ATTENTILE_DEVICE void finish_scores(Scores& scores) {
+    const Band& band = params_.schedule.tiling.band;
+    tile::RangeMask<Config::kKeys> mask;
+    if (block_is(KeyBlock::kPartial)) {
+      ATTENTILE_UNROLL
+      for (int row = 0; row < kThreadRows; ++row) {
+        const Range keys = band.keys_of(work().sequence, readable_row(row).token);
+        mask.set_row(row, {keys.begin - block_.first_key, keys.end - block_.first_key});
+      }
+    }
+
+    tile::finish<kLater>(scores);
+    shared_.k_pipeline.release(k_at_);
+    k_at_.advance();
+    if (kFreesQueriesEarly && block_is(KeyBlock::kLast)) release_queries();
+
+    if constexpr (Config::kGeneral) {
+      const RowIndex rows[kThreadRows] = {readable_row(0), readable_row(1)};
+      apply_score_options<Element>(scores, shared_.score, band, work().sequence, rows, block_);
+    }
+    if (block_is(KeyBlock::kPartial)) mask.apply(scores);
+  }
+
+  ATTENTILE_DEVICE void finish_output() {
     tile::finish<0>(output_);
     shared_.v_pipeline.release(v_at_);
     v_at_.advance();
-    weights_.round_from(next_weights);
-    weights_.pin();
   }
 
   // Stores the LSE, and gives the factors that normalise the output.
   ATTENTILE_DEVICE void finish_softmax(const Work& finished, float (&scales)[kThreadRows]) {
+    if (params_.lse.data == nullptr && params_.score.sinks == nullptr) {
+      ATTENTILE_UNROLL
+      for (int row = 0; row < kThreadRows; ++row) scales[row] = softmax_.output_scale(row);
+      return;
+    }
     ATTENTILE_UNROLL
     for (int row = 0; row < kThreadRows; ++row) {
       const RowIndex at = row_of(finished, row);
       const RowResult result =
           softmax_.finish(row, params_.score.sink(at.head), params_.softmax_scale);
       scales[row] = result.output_scale;
-      if (params_.lse.data != nullptr && at.token >= 0 && tile::lane_in_quad() == 0) {
-        *address<float>(params_.lse, finished, at) = result.lse;
-      }
+      const int64_t offset =
+          offset_of(params_.lse.strides, finished.sequence.q_slab, at.token, at.head);
+      ptx::store_if(params_.lse.data != nullptr && at.token >= 0 && tile::lane_in_quad() == 0,
+                    static_cast<float*>(params_.lse.data) + offset, result.lse);
     }
   }
 
-  ATTENTILE_DEVICE void store_output(const Work& finished, const float (&scales)[kThreadRows]) {
+  ATTENTILE_DEVICE void store_output(const PostedWork& finished,
+                                     const float (&scales)[kThreadRows]) {
+    Element* const first = static_cast<Element*>(params_.out.data) + finished.out_offset;
+    const int columns[kThreadRows] = {row_of(finished, 0).token >= 0 ? params_.value_dim : 0,
+                                      row_of(finished, 1).token >= 0 ? params_.value_dim : 0};
     ATTENTILE_UNROLL
     for (int row = 0; row < kThreadRows; ++row) {
-      const RowIndex at = row_of(finished, row);
-      tile::store_row(address<Element>(params_.out, finished, at),
-                      at.token >= 0 ? params_.value_dim : 0, output_, row, scales[row]);
+      tile::store_row(first + row_in_tile(row).out_offset, columns[row], output_, row, scales[row]);
     }
-  }
-
-  template <class Value>
-  ATTENTILE_DEVICE static Value* address(const attentile_output& tensor, const Work& work,
-                                         RowIndex at) {
-    return static_cast<Value*>(tensor.data) +
-           offset_of(tensor.strides, work.sequence.q_slab, at.token, at.head);
   }
 
   const ForwardParams& params_;
   Shared& shared_;
   int first_row_;
+  const PlacedRow* rows_;  // the thread's first
   tile::Turns<Config::kConsumers> turns_;
   tile::Cursor<Shared::kWorkSlots> slot_at_;
   tile::Cursor<Config::kQStages> q_at_;
   tile::Cursor<Config::kKvStages> k_at_;
   tile::Cursor<Config::kKvStages> v_at_;
-  bool last_block_ = false;
-  Range visible_[kThreadRows];
+  KeyBlock block_;
   tile::OnlineSoftmax softmax_;
   tile::Operand<Element, Config::kHeadDim> queries_;
   tile::Operand<Element, Config::kKeys> weights_;

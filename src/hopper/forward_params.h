@@ -27,7 +27,7 @@ struct ForwardShape {
 
 struct ForwardSchedule {
   Tiling tiling;
-  ScheduleHeader* header;        // null: block b takes works b, b + blocks, and so on
+  ScheduleHeader* header;  // null: block b takes works b, b + blocks, and so on
   ListedSequence* listed;  // null: all sequences have the lengths below
   int32_t queries;
   int32_t keys;

@@ -29,7 +29,9 @@ class ForwardProducer {
       const Work work = queue.current(Config::kKeys);
       shared_.work_pipeline.wait_empty(work_at_);
       if (ptx::elect_one()) {
-        shared_.works[slot_at_.stage()] = work;
+        const int64_t out_offset =
+            offset_of(params_.out.strides, work.sequence.q_slab, work.tokens.begin, work.head);
+        shared_.works[slot_at_.stage()] = {work, out_offset};
         ptx::mbarrier_arrive(shared_.work_pipeline.full(work_at_));
         // A single stage is refilled at the last moment, so its load had better hit L2.
         if (Config::kQStages == 1 && work.exists()) {

@@ -29,20 +29,36 @@ struct ForwardConfig {
   static constexpr int kConsumers = kRows / tile::kWarpgroupRows;
   static constexpr int kThreads = (1 + kConsumers) * tile::kWarpgroupThreads;
   static_assert(kConsumers == 2 || kConsumers == 3);
-  static constexpr int kProducerRegisters = kConsumers == 3 ? 32 : (kGeneral ? 40 : 24);
-  static constexpr int kConsumerRegisters = kConsumers == 3 ? 160 : (kGeneral ? 232 : 240);
+  static constexpr int kProducerRegisters = kConsumers > 2 ? 32 : (kGeneral ? 40 : 24);
+  // The block starts with all of the 65536 registers that its threads can share in eights.
+  static constexpr int kConsumerRegisters =
+      (65536 / kThreads / 8 * 8 * (1 + kConsumers) - kProducerRegisters) / kConsumers / 8 * 8;
+
+  // A short P·V has ended once the maxima are known. Waiting for it then frees the weights'
+  // registers, so that rounding runs in the shadow of the exponentials.
+  static constexpr bool kShortOutputProduct = kKeys * kValueDim <= 128 * 96;
 };
 
 // What the key loader tells the consumers about the block in a stage.
 struct alignas(8) KeyBlock {
   static constexpr uint32_t kLast = 1;         // of its work
-  static constexpr uint32_t kMasked = 2;       // the explicit mask changes some score
-  static constexpr uint32_t kHasDeadKeys = 4;  // the key mask hides some key
+  static constexpr uint32_t kPartial = 2;      // the band hides some key from some row
+  static constexpr uint32_t kMasked = 4;       // the explicit mask changes some score
+  static constexpr uint32_t kHasDeadKeys = 8;  // the key mask hides some key
 
   int32_t first_key;
   uint32_t flags;
 
   ATTENTILE_DEVICE bool has(uint32_t flag) const { return (flags & flag) != 0; }
+};
+
+struct alignas(16) PostedWork : Work {
+  int64_t out_offset;  // of row 0
+};
+
+// Where a row lies, from row 0 of any tile.
+struct alignas(16) PlacedRow : RowIndex {
+  int64_t out_offset;
 };
 
 template <class Config>
@@ -58,7 +74,8 @@ struct ForwardShared {
   QTile q[Config::kQStages];
   tile::SharedTile<Element, Config::kKeys, Config::kHeadDim> k[Config::kKvStages];
   tile::SharedTile<Element, Config::kKeys, Config::kValueDim> v[Config::kKvStages];
-  Work works[kWorkSlots];
+  PlacedRow rows[Config::kRows];
+  PostedWork works[kWorkSlots];
   KeyBlock blocks[Config::kKvStages];
   // The compiler would hold these parameters in registers throughout. Read from here, it cannot.
   Score score;

@@ -26,13 +26,15 @@ ATTENTILE_DEVICE void for_each_entry(const Entry* entries, int first_key, Apply 
 
 // `rows` are the thread's, and lie inside the sequence.
 template <class Element, int kKeys>
-ATTENTILE_DEVICE void apply_score_options(tile::Accumulator<kKeys>& scores,
-                                          const Score& score, const Band& band, const Sequence& sequence,
+ATTENTILE_DEVICE void apply_score_options(tile::Accumulator<kKeys>& scores, const Score& score,
+                                          const Band& band, const Sequence& sequence,
                                           const RowIndex (&rows)[tile::kThreadRows],
                                           KeyBlock block) {
   using tile::FastMath;
   const auto add = [](float& logit, auto term) { logit += ptx::to_float(term); };
-  const auto keep = [](float& logit, uint8_t visible) { logit = visible != 0 ? logit : -kInfinity; };
+  const auto keep = [](float& logit, uint8_t visible) {
+    logit = visible != 0 ? logit : -kInfinity;
+  };
   const auto by_key = [&](const auto* entries, auto apply) {
     for_each_entry<kKeys>(entries, block.first_key, [&](int slot, auto entry) {
       apply(scores.at(0, slot), entry);

@@ -3,12 +3,15 @@
 #
 #              head value rows keys Q      K, V   Q is read  scores  emulated
 #              size size            stages stages from
-forward_kernel(64   64    192  128  3      4      shared     plain   bf16)
-forward_kernel(64   64    128  144  4      4      registers  plain   bf16 fp16)
-forward_kernel(64   64    128  208  4      3      shared     plain   bf16)
+forward_kernel(64   64    192  128  2      4      shared     plain   bf16)
+forward_kernel(64   64    128  128  4      4      registers  plain   fp16)
+forward_kernel(64   64    128  144  4      4      registers  plain   bf16)
+forward_kernel(64   64    128  208  4      2      shared     plain   bf16)
 forward_kernel(64   64    128  128  2      4      shared     general bf16 fp16)
+forward_kernel(128  128   192  80   2      3      shared     plain   bf16)
 forward_kernel(128  128   128  128  2      2      shared     plain   bf16 fp16)
 forward_kernel(128  128   128  128  2      2      shared     general bf16)
-forward_kernel(192  128   128  128  1      2      shared     plain   bf16)
+forward_kernel(192  128   192  80   1      3      shared     plain   bf16)
+forward_kernel(192  128   128  128  1      2      shared     general bf16)
 forward_kernel(256  256   128  80   1      2      shared     plain   bf16)
-forward_kernel(256  256   128  32   2      3      shared     general bf16 fp16)
+forward_kernel(256  256   128  64   1      2      shared     general bf16 fp16)

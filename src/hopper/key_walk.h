@@ -30,6 +30,9 @@ class KeyWalk {
 
   ATTENTILE_DEVICE KeyBlock next() {
     KeyBlock block = ahead_;
+    if (!work_.common_keys.covers({block.first_key, block.first_key + Config::kKeys})) {
+      block.flags |= KeyBlock::kPartial;
+    }
     step();
     if (!seek_visible()) block.flags |= KeyBlock::kLast;
     return block;

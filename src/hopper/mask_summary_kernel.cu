@@ -46,7 +46,9 @@ void summarise_mask(const ATTENTILE_GRID_CONSTANT SummaryParams params) {
       flags |=
           MaskSummary::flags_of(term_of(column[lesser(token, last) * params.mask.strides.token]));
     }
-    const auto merged = [&](uint32_t flag) { return ptx::any_lane((flags & flag) != 0) ? flag : 0; };
+    const auto merged = [&](uint32_t flag) {
+      return ptx::any_lane((flags & flag) != 0) ? flag : 0;
+    };
     flags = merged(MaskSummary::kSomeVisible) | merged(MaskSummary::kSomeChanged);
     if (ptx::lane_index() == 0) summary.cells[cell] = static_cast<uint8_t>(flags);
   }

@@ -15,9 +15,15 @@
 namespace attentile::ptx {
 
 ATTENTILE_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
-ATTENTILE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 ATTENTILE_DEVICE int block_index() { return static_cast<int>(blockIdx.x); }
 ATTENTILE_DEVICE int block_count() { return static_cast<int>(gridDim.x); }
+
+// Volatile, so that what derives from it is worked out where it is used, not held in registers.
+ATTENTILE_DEVICE int lane_index() {
+  uint32_t lane = 0;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return static_cast<int>(lane % 32);
+}
 
 ATTENTILE_DEVICE int rank_in_cluster() {
   return static_cast<int>(cuda::ptx::get_sreg_cluster_ctarank());

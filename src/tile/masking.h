@@ -16,26 +16,34 @@ ATTENTILE_DEVICE int slots_before(int column) {
   return reach / 8 * 2 + lesser(reach % 8, 2);
 }
 
-// Ranges become bit masks, which cost one select an element rather than two comparisons more.
+// A bit for each of the thread's elements of a block. Applying it costs one select an element,
+// where the ranges themselves would cost two comparisons more.
 template <int kColumns>
-ATTENTILE_DEVICE void hide_outside(Accumulator<kColumns>& scores,
-                                   const Range (&visible)[kThreadRows], int first_key) {
-  const Range block{first_key, first_key + kColumns};
-  if (!ptx::any_lane(!visible[0].intersect(visible[1]).covers(block))) return;
-  ATTENTILE_UNROLL
-  for (int row = 0; row < kThreadRows; ++row) {
-    const int begin = slots_before(visible[row].begin - first_key);
-    const int end = slots_before(visible[row].end - first_key);
+class RangeMask {
+ public:
+  ATTENTILE_DEVICE void set_row(int row, Range columns) {
+    const int begin = slots_before(columns.begin);
+    const int end = slots_before(columns.end);
     ATTENTILE_UNROLL
-    for (int base = 0; base < scores.kSlots; base += 32) {
-      const uint32_t kept =
-          ptx::low_bits(greater(end - base, 0)) & ~ptx::low_bits(greater(begin - base, 0));
+    for (int word = 0; word < kWords; ++word) {
+      kept_[row][word] = ptx::low_bits(greater(end - 32 * word, 0)) &
+                         ~ptx::low_bits(greater(begin - 32 * word, 0));
+    }
+  }
+
+  ATTENTILE_DEVICE void apply(Accumulator<kColumns>& scores) const {
+    ATTENTILE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row) {
       ATTENTILE_UNROLL
-      for (int bit = 0; bit < lesser(32, scores.kSlots - base); ++bit) {
-        if ((kept & 1U << bit) == 0) scores.at(row, base + bit) = -kInfinity;
+      for (int slot = 0; slot < scores.kSlots; ++slot) {
+        if ((kept_[row][slot / 32] & 1U << slot % 32) == 0) scores.at(row, slot) = -kInfinity;
       }
     }
   }
-}
+
+ private:
+  static constexpr int kWords = ceil_div(Accumulator<kColumns>::kSlots, 32);
+  uint32_t kept_[kThreadRows][kWords];
+};
 
 }  // namespace attentile::tile

@@ -1,4 +1,5 @@
-// Whole-tile products. Each starts one wgmma group; its result is ready after a matching wait.
+// Whole-tile products. Each starts one wgmma group, and finish() waits for it. A run of them
+// follows one ptx::wgmma_fence().
 #pragma once
 
 #include "ptx/thread.h"
@@ -8,46 +9,36 @@
 
 namespace attentile::tile {
 
-// result = a[first_row : first_row + 64] · bᵀ
+// result = a · bᵀ, for the 64 rows at which `a` starts
 template <class Element, int kRows, int kColumns, int kDepth>
 ATTENTILE_DEVICE void start_a_bt(Accumulator<kColumns>& result,
-                                 const SharedTile<Element, kRows, kDepth>& a, int first_row,
-                                 const SharedTile<Element, kColumns, kDepth>& b) {
-  const Descriptor left = a.descriptor(first_row);
-  const Descriptor right = b.descriptor();
-  ptx::wgmma_fence();
+                                 SharedOperand<Element, kRows, kDepth> a,
+                                 SharedOperand<Element, kColumns, kDepth> b) {
   ATTENTILE_UNROLL
   for (int step = 0; step < kDepth / 16; ++step) {
-    ptx::wgmma<Element, false>(result.sums, left.at(a.column_step(step)),
-                               right.at(b.column_step(step)), step > 0);
+    ptx::wgmma<Element, false>(result.sums, a.columns(step), b.columns(step), step > 0);
   }
   ptx::wgmma_commit();
 }
 
 // result = a · bᵀ
 template <class Element, int kColumns, int kDepth>
-ATTENTILE_DEVICE void start_a_bt(Accumulator<kColumns>& result, Operand<Element, kDepth>& a,
-                                 const SharedTile<Element, kColumns, kDepth>& b) {
-  const Descriptor right = b.descriptor();
-  a.pin();
-  ptx::wgmma_fence();
+ATTENTILE_DEVICE void start_a_bt(Accumulator<kColumns>& result, const Operand<Element, kDepth>& a,
+                                 SharedOperand<Element, kColumns, kDepth> b) {
   ATTENTILE_UNROLL
   for (int step = 0; step < kDepth / 16; ++step) {
-    ptx::wgmma<Element, false>(result.sums, a.words[step], right.at(b.column_step(step)), step > 0);
+    ptx::wgmma<Element, false>(result.sums, a.words[step], b.columns(step), step > 0);
   }
   ptx::wgmma_commit();
 }
 
 // result = a · b, plus its old value if `accumulate`
 template <class Element, int kColumns, int kDepth>
-ATTENTILE_DEVICE void start_a_b(Accumulator<kColumns>& result, Operand<Element, kDepth>& a,
-                                const SharedTile<Element, kDepth, kColumns>& b, bool accumulate) {
-  const Descriptor right = b.descriptor();
-  ptx::wgmma_fence();
+ATTENTILE_DEVICE void start_a_b(Accumulator<kColumns>& result, const Operand<Element, kDepth>& a,
+                                SharedOperand<Element, kDepth, kColumns> b, bool accumulate) {
   ATTENTILE_UNROLL
   for (int step = 0; step < kDepth / 16; ++step) {
-    ptx::wgmma<Element, true>(result.sums, a.words[step], right.at(b.row_step(step)),
-                              accumulate || step > 0);
+    ptx::wgmma<Element, true>(result.sums, a.words[step], b.rows(step), accumulate || step > 0);
   }
   ptx::wgmma_commit();
 }

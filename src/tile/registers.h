@@ -74,6 +74,7 @@ struct Operand {
     for (int i = 0; i < 4 * kSteps; ++i) {
       words[i / 4][i % 4] = ptx::pack<Element>(source.sums[2 * i], source.sums[2 * i + 1]);
     }
+    pin();
   }
 
   template <int kRows>
@@ -84,8 +85,10 @@ struct Operand {
     for (int step = 0; step < kSteps; ++step) {
       ptx::load_matrices(words[step], source.chunk(row, 2 * step + lane / 16));
     }
+    pin();
   }
 
+ private:
   ATTENTILE_DEVICE void pin() {
     ATTENTILE_UNROLL
     for (int i = 0; i < 4 * kSteps; ++i) ptx::pin(words[i / 4][i % 4]);

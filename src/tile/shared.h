@@ -6,30 +6,51 @@
 #include "ptx/mbarrier.h"
 #include "ptx/thread.h"
 #include "ptx/tma.h"
+#include "ptx/wgmma.h"
 
 namespace attentile::tile {
 
 // The widest row that the 128-byte swizzle takes.
 inline constexpr int kPanelColumns = 64;
+inline constexpr uint32_t kPanelRowBytes = 128;
 
 // Eight elements: the unit of the swizzle, and the widest access of one thread.
 struct alignas(16) Chunk {
   uint32_t words[4];
 };
 
-// A wgmma operand in shared memory, under the 128-byte swizzle. Fields count 16 bytes.
-class Descriptor {
+// A tile in shared memory as a wgmma operand: its descriptor, with its shape in the type.
+template <class Element, int kRows, int kColumns>
+class SharedOperand {
  public:
-  ATTENTILE_DEVICE Descriptor(const void* start, uint32_t panel_bytes)
-      : low_((ptx::shared_address(start) & 0x3FFFFU) >> 4U | panel_bytes >> 4U << 16U) {}
+  // `start` is the tile's first row, or a multiple of 8 rows on.
+  ATTENTILE_DEVICE explicit SharedOperand(const void* start)
+      : low_((ptx::shared_address(start) & 0x3FFFFU) / 16 | kPanelBytes / 16 << 16U) {}
 
+  // The same rows of a later tile of the same array.
+  ATTENTILE_DEVICE SharedOperand in_stage(uint32_t stage) const {
+    SharedOperand moved = *this;
+    moved.low_ += stage * (kRows * kColumns * sizeof(Element) / 16);
+    ptx::pin(moved.low_);  // or each step's descriptor gets a base of its own, held in a register
+    return moved;
+  }
+
+  // Descriptors of the 16 columns, or the 16 rows, that one instruction contracts.
+  ATTENTILE_DEVICE uint64_t columns(int step) const {
+    return at(step / 4 * kPanelBytes + step % 4 * 32);
+  }
+  ATTENTILE_DEVICE uint64_t rows(int step) const { return at(step * 16 * kPanelRowBytes); }
+
+ private:
+  static constexpr uint32_t kPanelBytes = kRows * kPanelRowBytes;
+
+  // The fields count 16 bytes: start and panel stride in the low word, and these in the high one.
   ATTENTILE_DEVICE uint64_t at(uint32_t offset_bytes) const {
-    constexpr uint64_t kEightRowStride = uint64_t{1024 / 16} << 32U;
+    constexpr uint64_t kEightRowStride = uint64_t{8 * kPanelRowBytes / 16} << 32U;
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62U;
     return kSwizzle128 | kEightRowStride | (low_ + offset_bytes / 16);
   }
 
- private:
   uint32_t low_;
 };
 
@@ -38,8 +59,6 @@ template <class Element, int kRows, int kColumns>
 struct alignas(1024) SharedTile {
   static_assert(sizeof(Element) == 2 && kRows % 8 == 0 && kColumns % kPanelColumns == 0);
   static constexpr int kPanels = kColumns / kPanelColumns;
-  static constexpr uint32_t kRowBytes = 128;
-  static constexpr uint32_t kPanelBytes = kRows * kRowBytes;
 
   Chunk chunks[kPanels][kRows][8];
 
@@ -47,18 +66,14 @@ struct alignas(1024) SharedTile {
     return &chunks[index / 8][row][(index % 8) ^ (row % 8)];
   }
 
-  ATTENTILE_DEVICE Descriptor descriptor(int first_row = 0) const {
-    return {chunks[0][first_row], kPanelBytes};
+  ATTENTILE_DEVICE SharedOperand<Element, kRows, kColumns> operand(int first_row = 0) const {
+    return SharedOperand<Element, kRows, kColumns>(chunks[0][first_row]);
   }
-
-  // The offset of the 16 columns, or the 16 rows, that one product contracts.
-  static constexpr uint32_t column_step(int step) { return step / 4 * kPanelBytes + step % 4 * 32; }
-  static constexpr uint32_t row_step(int step) { return step * 16 * kRowBytes; }
 
   // `map` has axes (column, head, token, slab), and a box of `rows` rows by one panel.
   ATTENTILE_DEVICE void load(const ptx::TensorMap& map, int head, int token, int slab,
                              ptx::Mbarrier& barrier, ptx::Eviction eviction, int rows = kRows) {
-    ptx::mbarrier_arrive_expecting(barrier, rows * kRowBytes * kPanels);
+    ptx::mbarrier_arrive_expecting(barrier, rows * kPanelRowBytes * kPanels);
     ATTENTILE_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
       ptx::tma_load(chunks[panel], map, {panel * kPanelColumns, head, token, slab}, barrier,

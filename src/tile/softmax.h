@@ -24,18 +24,18 @@ struct FastMath {
 
 class OnlineSoftmax {
  public:
-  // Turns a row's first block of scores into weights.
+  // Takes the references from the rows' first block.
   template <int kColumns>
   ATTENTILE_DEVICE void start(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
     ATTENTILE_UNROLL
     for (int row = 0; row < kThreadRows; ++row) {
       reference_[row] = quad_max(thread_max(scores, row));
+      sum_[row] = -0.0F;  // the zero whose addition the compiler may drop
     }
     adopt_references(scores, scale);
-    exponentiate<true>(scores, scale);
   }
 
-  // Likewise for a later block. Any rescale that it owes comes before its weights are used.
+  // Moves them as a later block needs. A rescale owed comes before that block's weights are used.
   template <int kColumns>
   ATTENTILE_DEVICE void update(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
     const float highest[kThreadRows] = {thread_max(scores, 0), thread_max(scores, 1)};
@@ -51,7 +51,15 @@ class OnlineSoftmax {
       }
       adopt_references(scores, scale);
     }
-    exponentiate<false>(scores, scale);
+  }
+
+  // Turns the block that start() or update() has seen into weights.
+  template <int kColumns>
+  ATTENTILE_DEVICE void exponentiate(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
+    scores.for_each([&](float& score, int row, int) {
+      score = ptx::exp2(ptx::fma(score, scale.to_exponent, offset_[row]));
+      sum_[row] += score;
+    });
   }
 
   // The same in all lanes.
@@ -64,6 +72,12 @@ class OnlineSoftmax {
 
   ATTENTILE_DEVICE RowResult finish(int row, float sink, const SoftmaxScale& scale) const {
     return finish_row<FastMath>(reference_[row] * scale.to_logit, quad_sum(sum_[row]), sink);
+  }
+
+  // finish().output_scale, to the bit, where there is no sink.
+  ATTENTILE_DEVICE float output_scale(int row) const {
+    const float total = quad_sum(sum_[row]);
+    return total == 0 ? 0.0F : ptx::reciprocal(total);
   }
 
  private:
@@ -98,14 +112,6 @@ class OnlineSoftmax {
     if (ptx::any_lane(subtracted[0] != 0 || subtracted[1] != 0)) {
       scores.for_each([&](float& score, int row, int) { score -= subtracted[row]; });
     }
-  }
-
-  template <bool kFirst, int kColumns>
-  ATTENTILE_DEVICE void exponentiate(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
-    scores.for_each([&](float& score, int row, int slot) {
-      score = ptx::exp2(ptx::fma(score, scale.to_exponent, offset_[row]));
-      sum_[row] = kFirst && slot == 0 ? score : sum_[row] + score;
-    });
   }
 
   float reference_[kThreadRows];

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "ptx/global.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
 #include "tile/registers.h"
@@ -43,7 +44,7 @@ ATTENTILE_DEVICE void store_row(Element* destination, int columns, Accumulator<k
           ptx::pack<Element>(source.at(row, slot) * scale, source.at(row, slot + 1) * scale);
     }
     transpose_quad(chunk);
-    if (32 * group < reach) first[4 * group] = chunk;
+    ptx::store_if(32 * group < reach, first + 4 * group, chunk.words);
   }
 }
 

@@ -80,13 +80,15 @@ TEST(Schedule, PlacesEveryTileOnce) {
   for (const int32_t units : {1, 6, 7}) {
     for (const int32_t tiles : {1, 5}) {
       for (int32_t section_units = 1; section_units <= units; ++section_units) {
-        const SectionOrder order(units, tiles, section_units);
-        std::vector<int32_t> next_tile(units);
-        for (int32_t index = 0; index < units * tiles; ++index) {
-          const TilePlace place = order.place(index);
-          ASSERT_EQ(place.tile, next_tile.at(place.unit)++);
+        for (const int32_t last_section_units : {1, 3, 9}) {
+          const SectionOrder order(units, tiles, section_units, last_section_units);
+          std::vector<int32_t> next_tile(units);
+          for (int32_t index = 0; index < units * tiles; ++index) {
+            const TilePlace place = order.place(index);
+            ASSERT_EQ(place.tile, next_tile.at(place.unit)++);
+          }
+          EXPECT_EQ(next_tile, std::vector<int32_t>(units, tiles));
         }
-        EXPECT_EQ(next_tile, std::vector<int32_t>(units, tiles));
       }
     }
   }

@@ -1,0 +1,25 @@
+// Conditional stores to global memory. Written as branches, they would make the compiler treat the
+// loops around them as divergent, and take their counters out of the uniform registers.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/thread.h"
+
+namespace attentile::ptx {
+
+ATTENTILE_DEVICE void store_if(bool condition, float* target, float value) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.f32 [%1], %2; }" ::"r"(
+                   static_cast<int>(condition)),
+               "l"(target), "f"(value));
+}
+
+// `target` is aligned to 16 bytes.
+ATTENTILE_DEVICE void store_if(bool condition, void* target, const uint32_t (&words)[4]) {
+  asm volatile(
+      "{ .reg .pred p; setp.ne.b32 p, %0, 0; @p st.global.v4.b32 [%1], {%2, %3, %4, %5}; }" ::"r"(
+          static_cast<int>(condition)),
+      "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+}  // namespace attentile::ptx

@@ -1,0 +1,24 @@
+// The emulated src/ptx/global.h.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "ptx/thread.h"
+#include "runtime/fault.h"
+
+namespace attentile::ptx {
+
+inline void store_if(bool condition, float* target, float value) {
+  if (condition) *target = value;
+}
+
+inline void store_if(bool condition, void* target, const uint32_t (&words)[4]) {
+  if (!condition) return;
+  if (reinterpret_cast<uintptr_t>(target) % 16 != 0) {
+    emulator::fault("a 16-byte store to %p is misaligned", target);
+  }
+  std::memcpy(target, words, sizeof(words));
+}
+
+}  // namespace attentile::ptx
