@@ -41,7 +41,7 @@ Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v) {
   tensors.k = {k.data(), attentile::contiguous_strides(kTokens, kKeyHeads, kDim)};
   tensors.v = {v.data(), tensors.k.strides};
   tensors.out = {out.data(), tensors.q.strides};
-  plan.run(tensors, workspace.data(), attentile::threaded_stream());
+  plan.run(tensors, workspace.data(), plan.workspace_bytes(), attentile::threaded_stream());
   return out;
 }
 

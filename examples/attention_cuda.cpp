@@ -103,7 +103,8 @@ Tensor attend_on_gpu(const Inputs& inputs) {
   tensors.out = {gpu.allocate(out.size() * sizeof(out[0])), kQueryStrides};
   tensors.cu_seqlens_q = tensors.cu_seqlens_k = gpu.upload(inputs.cu_seqlens);
   tensors.error_flag = gpu.upload(error_flag);
-  plan.run(tensors, gpu.allocate(plan.workspace_bytes()), attentile::cuda_stream(gpu.stream()));
+  plan.run(tensors, gpu.allocate(plan.workspace_bytes()), plan.workspace_bytes(),
+           attentile::cuda_stream(gpu.stream()));
 
   // Only the device sees the lengths, so a bad one is reported here and not by run.
   gpu.download(error_flag, tensors.error_flag);
@@ -122,7 +123,7 @@ Tensor attend_on_cpu(const Inputs& inputs) {
   tensors.v = {inputs.v.data(), kKeyStrides};
   tensors.out = {out.data(), kQueryStrides};
   tensors.cu_seqlens_q = tensors.cu_seqlens_k = inputs.cu_seqlens.data();
-  plan.run(tensors, workspace.data());
+  plan.run(tensors, workspace.data(), plan.workspace_bytes());
   return out;
 }
 

@@ -65,12 +65,12 @@ enum {
 
 /* Bits that a GPU run sets in the caller's error flag. The sequence at fault counts as empty. */
 enum {
-  ATTENTILE_ERROR_CU_SEQLENS_Q = 1 << 0,
-  ATTENTILE_ERROR_SEQLENS_Q = 1 << 1,
-  ATTENTILE_ERROR_MAX_SEQLEN_Q = 1 << 2,
-  ATTENTILE_ERROR_CU_SEQLENS_K = 1 << 3,
-  ATTENTILE_ERROR_SEQLENS_K = 1 << 4,
-  ATTENTILE_ERROR_MAX_SEQLEN_K = 1 << 5
+  ATTENTILE_BAD_CU_SEQLENS_Q = 1 << 0,
+  ATTENTILE_BAD_SEQLENS_Q = 1 << 1,
+  ATTENTILE_BAD_MAX_SEQLEN_Q = 1 << 2,
+  ATTENTILE_BAD_CU_SEQLENS_K = 1 << 3,
+  ATTENTILE_BAD_SEQLENS_K = 1 << 4,
+  ATTENTILE_BAD_MAX_SEQLEN_K = 1 << 5
 };
 
 /* Strides count elements and are never negative. An axis that a tensor lacks has its stride
@@ -98,6 +98,7 @@ typedef struct attentile_stream {
   void* cuda_stream;
   attentile_parallel_for parallel_for;
   void* parallel_context;
+  void* reserved[5]; /* must be zero */
 } attentile_stream;
 
 typedef struct attentile_attention_problem {
@@ -183,10 +184,11 @@ ATTENTILE_API attentile_status attentile_attention_plan(const attentile_attentio
  * overlap in time need one each. */
 ATTENTILE_API size_t attentile_attention_workspace_bytes(const attentile_plan* plan);
 
-/* On Hopper, the addresses and strides of q, k, v and out must be multiples of 16 bytes. */
+/* No output may overlap an input or the workspace.
+ * On Hopper, the addresses and strides of q, k, v and out must be multiples of 16 bytes. */
 ATTENTILE_API attentile_status attentile_attention_run(const attentile_plan* plan,
                                                        const attentile_attention_tensors* tensors,
-                                                       void* workspace,
+                                                       void* workspace, size_t workspace_bytes,
                                                        const attentile_stream* stream);
 
 /* The back end that a problem's `backend` and `device` select. */

@@ -72,11 +72,13 @@ inline void thread_parallel_for(void* /*context*/, int32_t count, void (*task)(v
 
 // For CPU runs on up to the problem's `cpu_threads` threads.
 constexpr attentile_stream threaded_stream() noexcept {
-  return {nullptr, thread_parallel_for, nullptr};
+  return {nullptr, thread_parallel_for, nullptr, {}};
 }
 
 // For GPU runs on a cudaStream_t.
-constexpr attentile_stream cuda_stream(void* stream) noexcept { return {stream, nullptr, nullptr}; }
+constexpr attentile_stream cuda_stream(void* stream) noexcept {
+  return {stream, nullptr, nullptr, {}};
+}
 
 // Movable and immutable. Threads may share one, each with a workspace of its own.
 class Plan {
@@ -89,9 +91,9 @@ class Plan {
 
   size_t workspace_bytes() const noexcept { return attentile_attention_workspace_bytes(get()); }
 
-  void run(const attentile_attention_tensors& tensors, void* workspace,
+  void run(const attentile_attention_tensors& tensors, void* workspace, size_t workspace_size,
            const attentile_stream& stream = {}) const {
-    check(attentile_attention_run(get(), &tensors, workspace, &stream));
+    check(attentile_attention_run(get(), &tensors, workspace, workspace_size, &stream));
   }
 
   std::string describe() const {

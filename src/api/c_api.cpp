@@ -86,17 +86,21 @@ Status make_plan(const AttentionProblem* given, attentile_plan** result) {
   return {};
 }
 
+Status check_workspace(const attentile_plan& plan, const void* workspace, size_t bytes) {
+  const size_t needed = plan.backend_plan->workspace_bytes();
+  const bool aligned = workspace != nullptr && reinterpret_cast<uintptr_t>(workspace) % 16 == 0;
+  if (needed == 0 || (aligned && bytes >= needed)) return {};
+  return invalid_argument("workspace is %zu bytes at %p; the plan needs %zu bytes, aligned to 16",
+                          bytes, workspace, needed);
+}
+
 Status run_plan(const attentile_plan* plan, const AttentionTensors* given, void* workspace,
-                const Stream* stream) {
+                size_t workspace_bytes, const Stream* stream) {
   if (plan == nullptr) return invalid_argument("plan is null");
   AttentionTensors tensors{};
   ATTENTILE_TRY(read_versioned("tensors", given, kFirstTensorsBytes, tensors));
   ATTENTILE_TRY(validate_tensors(plan->problem, tensors));
-  const size_t bytes = plan->backend_plan->workspace_bytes();
-  if (bytes > 0 && (workspace == nullptr || reinterpret_cast<uintptr_t>(workspace) % 16 != 0)) {
-    return invalid_argument("workspace is %p; the plan needs %zu bytes, aligned to 16", workspace,
-                            bytes);
-  }
+  ATTENTILE_TRY(check_workspace(*plan, workspace, workspace_bytes));
   return plan->backend_plan->run(tensors, workspace, stream != nullptr ? *stream : Stream{});
 }
 
@@ -135,8 +139,10 @@ size_t attentile_attention_workspace_bytes(const attentile_plan* plan) {
 
 attentile_status attentile_attention_run(const attentile_plan* plan,
                                          const attentile_attention_tensors* tensors,
-                                         void* workspace, const attentile_stream* stream) {
-  return report([&] { return attentile::run_plan(plan, tensors, workspace, stream); });
+                                         void* workspace, size_t workspace_bytes,
+                                         const attentile_stream* stream) {
+  return report(
+      [&] { return attentile::run_plan(plan, tensors, workspace, workspace_bytes, stream); });
 }
 
 attentile_status attentile_select_backend(attentile_backend requested, int32_t device,

@@ -5,6 +5,7 @@
 // `Math` is the back end's exp, log, tanh, abs and reciprocal; `Value` is a float or a vector.
 #pragma once
 
+#include <cfloat>
 #include <cstdint>
 
 #include "core/numeric.h"
@@ -68,7 +69,8 @@ struct Score {
 inline Score make_score(const AttentionProblem& problem, const AttentionTensors& tensors) {
   return {.scale = problem.scale,
           .softcap = problem.softcap,
-          .scale_over_softcap = problem.softcap > 0 ? problem.scale / problem.softcap : 0,
+          .scale_over_softcap =
+              problem.softcap > 0 ? clamped(problem.scale / problem.softcap, -FLT_MAX, FLT_MAX) : 0,
           .sinks = tensors.sinks,
           .alibi_slopes = tensors.alibi_slopes,
           .key_mask = tensors.key_mask,

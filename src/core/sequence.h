@@ -17,7 +17,7 @@ struct Extent {
   int32_t slab;
   int32_t length;   // tokens in use
   int32_t owned;    // tokens that belong to the sequence, in use or not
-  uint32_t errors;  // ATTENTILE_ERROR_* bits; with any, the length is 0
+  uint32_t errors;  // ATTENTILE_BAD_* bits; with any, the length is 0
 };
 
 // One side of the problem: the queries or the keys.
@@ -28,13 +28,16 @@ struct Lengths {
   int32_t max_length;
   uint32_t first_error_bit;  // the three bits of a side are consecutive
 
+  ATTENTILE_HOST_DEVICE bool has_sound_offsets(int32_t batch) const {
+    return 0 <= starts[batch] && starts[batch] <= starts[batch + 1] && starts[batch + 1] <= tokens;
+  }
+
   ATTENTILE_HOST_DEVICE Extent extent(int32_t batch) const {
     Extent extent{batch, tokens, tokens, 0};
     if (starts != nullptr) {
-      const int32_t begin = starts[batch];
-      const int32_t end = starts[batch + int64_t{1}];
-      if (begin < 0 || end < begin || end > tokens) return {0, 0, 0, first_error_bit};
-      extent = {begin, end - begin, end - begin, 0};
+      if (!has_sound_offsets(batch)) return {0, 0, 0, first_error_bit};
+      const int32_t owned = starts[batch + 1] - starts[batch];
+      extent = {starts[batch], owned, owned, 0};
     }
     if (used != nullptr) extent.length = used[batch];
     if (extent.length < 0 || extent.length > extent.owned) {
@@ -55,12 +58,12 @@ struct Lengths {
 
 inline Lengths query_lengths(const AttentionProblem& problem, const AttentionTensors& tensors) {
   return {tensors.cu_seqlens_q, tensors.seqlens_q, static_cast<int32_t>(problem.q_tokens),
-          static_cast<int32_t>(problem.max_seqlen_q), ATTENTILE_ERROR_CU_SEQLENS_Q};
+          static_cast<int32_t>(problem.max_seqlen_q), ATTENTILE_BAD_CU_SEQLENS_Q};
 }
 
 inline Lengths key_lengths(const AttentionProblem& problem, const AttentionTensors& tensors) {
   return {tensors.cu_seqlens_k, tensors.seqlens_k, static_cast<int32_t>(problem.k_tokens),
-          static_cast<int32_t>(problem.max_seqlen_k), ATTENTILE_ERROR_CU_SEQLENS_K};
+          static_cast<int32_t>(problem.max_seqlen_k), ATTENTILE_BAD_CU_SEQLENS_K};
 }
 
 struct Sequence {

@@ -21,6 +21,13 @@ Status check_range(const char* name, int64_t value, int64_t low, int64_t high) {
                           low, high);
 }
 
+Status check_bound(const char* name, int64_t bound, int64_t tokens) {
+  if (bound >= tokens) return {};
+  return invalid_argument("%s is %" PRId64 "; it must be at least the sequences' %" PRId64
+                          " tokens",
+                          name, bound, tokens);
+}
+
 Status check_shapes(const AttentionProblem& problem) {
   if (problem.dtype != ATTENTILE_DTYPE_BF16 && problem.dtype != ATTENTILE_DTYPE_FP16 &&
       problem.dtype != ATTENTILE_DTYPE_FP32) {
@@ -184,10 +191,10 @@ Status validate_problem(AttentionProblem& problem) {
   problem.max_seqlen_q = bound(problem.max_seqlen_q, problem.q_tokens);
   problem.max_seqlen_k = bound(problem.max_seqlen_k, problem.k_tokens);
   if (!has_input(problem, ATTENTILE_INPUT_CU_SEQLENS_Q | ATTENTILE_INPUT_SEQLENS_Q)) {
-    ATTENTILE_TRY(check_range("max_seqlen_q", problem.max_seqlen_q, problem.q_tokens, INT64_MAX));
+    ATTENTILE_TRY(check_bound("max_seqlen_q", problem.max_seqlen_q, problem.q_tokens));
   }
   if (!has_input(problem, ATTENTILE_INPUT_CU_SEQLENS_K | ATTENTILE_INPUT_SEQLENS_K)) {
-    ATTENTILE_TRY(check_range("max_seqlen_k", problem.max_seqlen_k, problem.k_tokens, INT64_MAX));
+    ATTENTILE_TRY(check_bound("max_seqlen_k", problem.max_seqlen_k, problem.k_tokens));
   }
   problem.window_left = lesser(problem.window_left, 4 * kPositionLimit);
   problem.window_right = lesser(problem.window_right, 4 * kPositionLimit);

@@ -18,7 +18,7 @@ Status validate_problem(AttentionProblem& problem);
 // token stride (see core/sequence.h), and any other axis of extent 1 has stride 0.
 Status validate_tensors(const AttentionProblem& problem, AttentionTensors& tensors);
 
-// Turns ATTENTILE_ERROR_* bits into a message.
+// Turns ATTENTILE_BAD_* bits into a message.
 Status check_error_bits(uint32_t bits);
 
 }  // namespace attentile

@@ -44,8 +44,8 @@ void attention_forward(const ATTENTILE_GRID_CONSTANT ForwardParams params) {
     shared.rows[row] = {at, offset_of(params.out.strides, 0, at.token, at.head)};
   }
   ptx::sync_block();
-  ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
 
   if (warp < 4) {
     ptx::shrink_registers<Config::kProducerRegisters>();

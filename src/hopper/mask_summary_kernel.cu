@@ -25,8 +25,8 @@ ATTENTILE_DEVICE float term_of(Entry entry) {
 template <class Entry>
 ATTENTILE_KERNEL(kThreads)
 void summarise_mask(const ATTENTILE_GRID_CONSTANT SummaryParams params) {
-  ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
   const MaskSummary& summary = params.summary;
   const int64_t warps = int64_t{ptx::block_count()} * kWarps;
   for (int64_t cell = int64_t{ptx::block_index()} * kWarps + tile::warp_index();

@@ -16,37 +16,61 @@ constexpr int kWarps = kThreads / tile::kWarpThreads;
 
 // Sequences are sorted by the power of two of their key count. A tally holds a number of sequences
 // in its high half and of works in its low half, so that one atomic add reserves both.
-struct Tallies {
+struct Scratch {
   static constexpr int kClasses = 33;
-  uint64_t of_class[kClasses];
+  uint64_t tallies[kClasses];
+  uint32_t has_bad_offsets;
 };
 
-// Calls visit(sequence, works) for the thread's share of the sequences that have queries.
-template <class Visit>
-ATTENTILE_DEVICE void for_each_sequence(const ScheduleParams& params, Visit visit) {
+// Whether the rows' cu_seqlens is at fault anywhere. The whole block calls this.
+ATTENTILE_DEVICE bool find_bad_offsets(const ScheduleParams& params) {
+  if (params.queries.starts == nullptr) return false;
+  uint32_t& found = ptx::shared_storage<Scratch>().has_bad_offsets;
+  if (ptx::thread_index() == 0) found = 0;
+  ptx::sync_block();
   for (int32_t batch = ptx::thread_index(); batch < params.batch; batch += kThreads) {
+    if (!params.queries.has_sound_offsets(batch)) ptx::atomic_or(&found, 1);
+  }
+  ptx::sync_block();
+  return found != 0;
+}
+
+// Calls visit(sequence, works) for the thread's share of the sequences that have queries. After a
+// bad offset, a sequence may lie over an earlier one. It is left out, so that no row has two
+// writers.
+template <class Visit>
+ATTENTILE_DEVICE void for_each_sequence(const ScheduleParams& params, bool may_overlap,
+                                        Visit visit) {
+  int32_t scanned = 0;
+  int32_t owned_end = 0;
+  for (int32_t batch = ptx::thread_index(); batch < params.batch; batch += kThreads) {
+    for (; may_overlap && scanned < batch; ++scanned) {
+      const Extent earlier = params.queries.extent(scanned);
+      owned_end = greater(owned_end, earlier.slab + earlier.owned);
+    }
     const Extent queries = params.queries.extent(batch);
     const Extent keys = params.keys.extent(batch);
     const uint32_t errors = queries.errors | keys.errors;
     if (errors != 0 && params.error_flag != nullptr) ptx::atomic_or(params.error_flag, errors);
-    if (queries.length == 0) continue;
+    if (queries.length == 0 || queries.slab < owned_end) continue;
     visit(make_sequence(batch, queries, keys), params.tiling.works_of(queries.length));
   }
 }
 
 ATTENTILE_DEVICE void list_sequences(const ScheduleParams& params) {
-  auto& tallies = ptx::shared_storage<Tallies>();
+  auto& tallies = ptx::shared_storage<Scratch>().tallies;
+  const bool may_overlap = find_bad_offsets(params);
   const auto reserve = [&](const Sequence& sequence, int32_t works) {
-    return ptx::atomic_add(&tallies.of_class[ptx::leading_zeros(sequence.keys)],
+    return ptx::atomic_add(&tallies[ptx::leading_zeros(sequence.keys)],
                            uint64_t{1} << 32U | static_cast<uint32_t>(works));
   };
-  if (ptx::thread_index() < Tallies::kClasses) tallies.of_class[ptx::thread_index()] = 0;
+  if (ptx::thread_index() < Scratch::kClasses) tallies[ptx::thread_index()] = 0;
   ptx::sync_block();
-  for_each_sequence(params, reserve);
+  for_each_sequence(params, may_overlap, reserve);
   ptx::sync_block();
   if (ptx::thread_index() == 0) {
     uint64_t before = 0;
-    for (uint64_t& tally : tallies.of_class) {
+    for (uint64_t& tally : tallies) {
       const uint64_t own = tally;
       tally = before;
       before += own;
@@ -54,7 +78,7 @@ ATTENTILE_DEVICE void list_sequences(const ScheduleParams& params) {
     *params.header = {0, static_cast<int32_t>(before >> 32U), static_cast<int32_t>(before)};
   }
   ptx::sync_block();
-  for_each_sequence(params, [&](const Sequence& sequence, int32_t works) {
+  for_each_sequence(params, may_overlap, [&](const Sequence& sequence, int32_t works) {
     const uint64_t before = reserve(sequence, works);
     params.listed[before >> 32U] = {sequence, static_cast<int32_t>(before) + works};
   });
@@ -80,6 +104,7 @@ ATTENTILE_DEVICE void clear_rows(const ScheduleParams& params, int32_t slab, Ran
 ATTENTILE_DEVICE void clear_unused_rows(const ScheduleParams& params, int32_t warp, int32_t warps) {
   const Lengths& queries = params.queries;
   const Range all{0, queries.tokens};
+  if (find_bad_offsets(params)) return clear_rows(params, 0, all, warp, warps);
   if (queries.starts != nullptr) {
     const Range span = queries.packed_span(params.batch);
     clear_rows(params, 0, {0, span.begin}, warp, warps);
@@ -91,18 +116,13 @@ ATTENTILE_DEVICE void clear_unused_rows(const ScheduleParams& params, int32_t wa
   if (warp >= teams * team) return;
   for (int32_t batch = warp / team; batch < params.batch; batch += teams) {
     const Extent extent = queries.extent(batch);
-    if ((extent.errors & ATTENTILE_ERROR_CU_SEQLENS_Q) != 0) {
-      // Whatever lies between its two offsets has no owner.
-      const Range between = all.intersect({queries.starts[batch], queries.starts[batch + 1]});
-      if (!between.empty()) clear_rows(params, 0, between, warp % team, team);
-    }
     clear_rows(params, extent.slab, {extent.length, extent.owned}, warp % team, team);
   }
 }
 
 ATTENTILE_KERNEL(kThreads) void make_schedule(const ATTENTILE_GRID_CONSTANT ScheduleParams params) {
-  ptx::allow_next_kernel();
   ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
   if (params.listed == nullptr) {
     if (ptx::thread_index() == 0) *params.header = {};
   } else if (ptx::block_index() == 0) {
@@ -119,7 +139,7 @@ Status launch_schedule(ptx::Launch launch, const ScheduleParams& params) {
   const bool has_unused_rows = params.queries.starts != nullptr || params.queries.used != nullptr;
   launch.blocks = has_unused_rows ? 1 + launch.blocks : 1;
   launch.threads = kThreads;
-  launch.shared_bytes = sizeof(Tallies);
+  launch.shared_bytes = sizeof(Scratch);
   return ptx::launch<make_schedule>(launch, params);
 }
 

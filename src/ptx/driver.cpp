@@ -16,14 +16,23 @@ Status check(cudaError_t error, const char* action) {
   return runtime_error("CUDA could not %s: %s", action, cudaGetErrorString(error));
 }
 
-// Looked up at run time, so that the library loads on a machine without a driver.
-PFN_cuTensorMapEncodeTiled_v12000 tensor_map_encoder() {
-  static void* const entry = [] {
+// Driver functions are looked up at run time, so that the library loads without a driver.
+struct Driver {
+  template <class Function>
+  static Function find(const char* name) {
     void* found = nullptr;
-    cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
-    return found;
-  }();
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(entry);
+    cudaGetDriverEntryPointByVersion(name, &found, 12000, cudaEnableDefault);
+    return reinterpret_cast<Function>(found);
+  }
+
+  PFN_cuTensorMapEncodeTiled_v12000 encode = find<decltype(encode)>("cuTensorMapEncodeTiled");
+  PFN_cuCtxGetCurrent_v4000 get_context = find<decltype(get_context)>("cuCtxGetCurrent");
+  PFN_cuCtxSetCurrent_v4000 set_context = find<decltype(set_context)>("cuCtxSetCurrent");
+};
+
+const Driver& driver() {
+  static const Driver functions;
+  return functions;
 }
 
 Status allow_shared_memory(const void* kernel, size_t bytes, std::atomic<uint64_t>& prepared) {
@@ -57,21 +66,27 @@ Status query_device(int device, DeviceInfo& info) {
 }
 
 Status DeviceScope::enter(int device) {
+  CUcontext context = nullptr;
+  if (driver().get_context == nullptr || driver().get_context(&context) != CUDA_SUCCESS) {
+    return runtime_error("the CUDA driver could not name the current context");
+  }
   int current = 0;
   ATTENTILE_TRY(check(cudaGetDevice(&current), "name the current device"));
-  // Even for the current device: a new thread has no context until this call.
+  if (context != nullptr && current == device) return {};
   ATTENTILE_TRY(check(cudaSetDevice(device), "select the device"));
-  if (current != device) previous_ = current;
+  switched_ = current != device;
+  previous_context_ = context;
   return {};
 }
 
+// cudaSetDevice would make a context on a device that the caller never used.
 DeviceScope::~DeviceScope() {
-  if (previous_ >= 0) cudaSetDevice(previous_);
+  if (switched_) driver().set_context(static_cast<CUcontext>(previous_context_));
 }
 
 Status encode_tensor_map(const TensorLayout& layout, TensorMap& map) {
   static_assert(sizeof(TensorMap) == sizeof(CUtensorMap));
-  const auto encode = tensor_map_encoder();
+  const auto encode = driver().encode;
   if (encode == nullptr) return runtime_error("the CUDA driver lacks cuTensorMapEncodeTiled");
   constexpr std::array<uint32_t, 4> kEveryElement{1, 1, 1, 1};
   const CUresult result =

@@ -22,7 +22,8 @@ class DeviceScope {
   Status enter(int device);
 
  private:
-  int previous_ = -1;
+  bool switched_ = false;
+  void* previous_context_ = nullptr;
 };
 
 Status encode_tensor_map(const TensorLayout& layout, TensorMap& map);

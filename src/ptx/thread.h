@@ -94,6 +94,7 @@ ATTENTILE_DEVICE void wait_for_previous_kernel() {
   asm volatile("griddepcontrol.wait;" ::: "memory");
 }
 
+// Follows the wait above, since the next kernel may assume that all before this one have ended.
 ATTENTILE_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Relaxed atomics, on global or shared memory. Each returns the old value.

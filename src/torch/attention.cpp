@@ -151,12 +151,13 @@ Tensor AttentionCall::run(const Tensor& out) const {
   Tensor lse = allocate_lse(tensors.lse);
 
   std::optional<Tensor> workspace;
-  if (const size_t bytes = attentile_attention_workspace_bytes(plan_.get()); bytes > 0) {
+  const size_t bytes = attentile_attention_workspace_bytes(plan_.get());
+  if (bytes > 0) {
     workspace = allocate(std::array{static_cast<int64_t>(bytes)}, ScalarType::Byte, device);
   }
   const attentile_stream stream = current_stream(device);
-  check(attentile_attention_run(plan_.get(), &tensors,
-                                workspace ? workspace->mutable_data_ptr() : nullptr, &stream));
+  check(attentile_attention_run(
+      plan_.get(), &tensors, workspace ? workspace->mutable_data_ptr() : nullptr, bytes, &stream));
   if (!in_place) destination.copy_from(written);
   return lse;
 }

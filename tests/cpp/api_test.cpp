@@ -75,9 +75,9 @@ TEST(CApi, SurvivesNullPointers) {
   attentile_plan* made = nullptr;
   EXPECT_TRUE(is_invalid(attentile_attention_plan(nullptr, &made), "problem is null"));
   EXPECT_TRUE(is_invalid(attentile_attention_plan(&call.problem, nullptr), "plan is null"));
-  EXPECT_TRUE(is_invalid(attentile_attention_run(nullptr, &call.tensors, nullptr, nullptr),
+  EXPECT_TRUE(is_invalid(attentile_attention_run(nullptr, &call.tensors, nullptr, 0, nullptr),
                          "plan is null"));
-  EXPECT_TRUE(is_invalid(attentile_attention_run(plan.get(), nullptr, nullptr, nullptr),
+  EXPECT_TRUE(is_invalid(attentile_attention_run(plan.get(), nullptr, nullptr, 0, nullptr),
                          "tensors is null"));
   EXPECT_TRUE(
       is_invalid(attentile_select_backend(ATTENTILE_BACKEND_CPU, -1, nullptr), "selected is null"));
@@ -104,7 +104,7 @@ TEST(CApi, DescribesAsSnprintfDoes) {
 }
 
 TEST(CApi, KeepsOneLastErrorForEachThread) {
-  const attentile_status status = attentile_check_error_flag(ATTENTILE_ERROR_SEQLENS_Q);
+  const attentile_status status = attentile_check_error_flag(ATTENTILE_BAD_SEQLENS_Q);
   std::thread([] { EXPECT_TRUE(is_invalid(try_plan(attention_problem()), "dtype")); }).join();
   EXPECT_EQ(try_plan(small_problem()), ATTENTILE_SUCCESS);
   EXPECT_TRUE(is_invalid(status, "seqlens_q"));
@@ -133,7 +133,7 @@ TEST(CppApi, ErrorsCarryTheStatusAndTheMessage) {
     EXPECT_EQ(error.status(), ATTENTILE_UNSUPPORTED);
     EXPECT_STREQ(error.what(), attentile_last_error());
   }
-  EXPECT_THROW(Plan(small_problem()).run(attention_tensors(), nullptr), Error);
+  EXPECT_THROW(Plan(small_problem()).run(attention_tensors(), nullptr, 0), Error);
 }
 
 TEST(CppApi, PlansMove) {

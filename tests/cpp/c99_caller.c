@@ -26,7 +26,8 @@ attentile_status mean_in_c99(const float values[2], float* mean) {
   tensors.v = (attentile_input){values, {.token = 1}};
   tensors.out.data = mean;
   void* workspace = malloc(attentile_attention_workspace_bytes(plan));
-  status = attentile_attention_run(plan, &tensors, workspace, NULL);
+  status = attentile_attention_run(plan, &tensors, workspace,
+                                   attentile_attention_workspace_bytes(plan), NULL);
   free(workspace);
   attentile_plan_destroy(plan);
   return status;

@@ -94,7 +94,7 @@ TEST(Schedule, PlacesEveryTileOnce) {
   }
 }
 
-constexpr uint32_t kStartsError = ATTENTILE_ERROR_CU_SEQLENS_K;
+constexpr uint32_t kStartsError = ATTENTILE_BAD_CU_SEQLENS_K;
 
 auto fields(Extent extent) {
   return std::tuple(extent.slab, extent.length, extent.owned, static_cast<int>(extent.errors));
@@ -107,9 +107,9 @@ TEST(Lengths, OfBatchedSequences) {
   const Lengths lengths{nullptr, used, 10, 8, kStartsError};
   EXPECT_EQ(fields(lengths.extent(0)), std::tuple(0, 0, 10, 0));
   EXPECT_EQ(fields(lengths.extent(1)), std::tuple(1, 8, 10, 0));
-  EXPECT_EQ(fields(lengths.extent(2)), std::tuple(2, 0, 10, ATTENTILE_ERROR_SEQLENS_K));
-  EXPECT_EQ(fields(lengths.extent(3)), std::tuple(3, 0, 10, ATTENTILE_ERROR_SEQLENS_K));
-  EXPECT_EQ(fields(lengths.extent(4)), std::tuple(4, 0, 10, ATTENTILE_ERROR_MAX_SEQLEN_K));
+  EXPECT_EQ(fields(lengths.extent(2)), std::tuple(2, 0, 10, ATTENTILE_BAD_SEQLENS_K));
+  EXPECT_EQ(fields(lengths.extent(3)), std::tuple(3, 0, 10, ATTENTILE_BAD_SEQLENS_K));
+  EXPECT_EQ(fields(lengths.extent(4)), std::tuple(4, 0, 10, ATTENTILE_BAD_MAX_SEQLEN_K));
 }
 
 TEST(Lengths, OfPackedSequences) {
@@ -122,7 +122,7 @@ TEST(Lengths, OfPackedSequences) {
   EXPECT_EQ(whole.packed_span(3).end, 9);
   const Lengths partly{starts, used, 10, 10, kStartsError};
   EXPECT_EQ(fields(partly.extent(1)), std::tuple(2, 4, 5, 0));
-  EXPECT_EQ(fields(partly.extent(2)), std::tuple(7, 0, 2, ATTENTILE_ERROR_SEQLENS_K));
+  EXPECT_EQ(fields(partly.extent(2)), std::tuple(7, 0, 2, ATTENTILE_BAD_SEQLENS_K));
 }
 
 TEST(Lengths, NeverLeaveTheTensor) {

@@ -186,7 +186,8 @@ TEST(Cpu, KeepsToItsThreadsAndAllocatesNothing) {
     while (count > 0) task(argument, --count);
   };
   before = allocations;
-  plan.run(call.tensors, workspace.data(), {nullptr, backwards, &tasks});
+  plan.run(call.tensors, workspace.data(), plan.workspace_bytes(),
+           {nullptr, backwards, &tasks, {}});
   EXPECT_EQ(allocations, before);
   EXPECT_EQ(tasks, 3);
 }

@@ -124,7 +124,7 @@ struct Call {
     Buffer workspace(plan.workspace_bytes(), workspace_fill);
     out.fill(NAN);
     lse.fill(NAN);
-    plan.run(tensors, workspace.data(), threaded_stream());
+    plan.run(tensors, workspace.data(), plan.workspace_bytes(), threaded_stream());
     EXPECT_TRUE(workspace.guards_intact());
     EXPECT_TRUE(out.memory.guards_intact());
     EXPECT_TRUE(lse.memory.guards_intact());
@@ -166,7 +166,8 @@ inline attentile_status try_plan(const Problem& problem) {
 inline attentile_status try_run(const Problem& problem, const Tensors& tensors) {
   const Plan plan(problem);
   Buffer workspace(plan.workspace_bytes());
-  return attentile_attention_run(plan.get(), &tensors, workspace.data(), nullptr);
+  return attentile_attention_run(plan.get(), &tensors, workspace.data(), plan.workspace_bytes(),
+                                 nullptr);
 }
 
 inline bool is_built(const std::string& backend) {

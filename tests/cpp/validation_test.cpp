@@ -135,9 +135,13 @@ TEST_F(BadTensors, Workspace) {
   const Plan plan(call.problem);
   Buffer workspace(plan.workspace_bytes() + 8);
   for (void* bad : std::initializer_list<void*>{nullptr, workspace.data() + 8}) {
-    EXPECT_TRUE(is_invalid(attentile_attention_run(plan.get(), &call.tensors, bad, nullptr),
-                           std::to_string(plan.workspace_bytes()) + " bytes, aligned to 16"));
+    EXPECT_TRUE(is_invalid(
+        attentile_attention_run(plan.get(), &call.tensors, bad, plan.workspace_bytes(), nullptr),
+        std::to_string(plan.workspace_bytes()) + " bytes, aligned to 16"));
   }
+  EXPECT_TRUE(
+      is_invalid(attentile_attention_run(plan.get(), &call.tensors, workspace.data(), 3, nullptr),
+                 "workspace is 3 bytes"));
 }
 
 TEST_F(BadTensors, LengthsStopTheCpuBeforeItWrites) {
@@ -185,7 +189,7 @@ TEST(Hopper, RefusesWhatItCannotServe) {
 
 TEST(ErrorFlag, NamesEveryFault) {
   EXPECT_EQ(attentile_check_error_flag(0), ATTENTILE_SUCCESS);
-  const attentile_status all = attentile_check_error_flag(2 * ATTENTILE_ERROR_MAX_SEQLEN_K - 1);
+  const attentile_status all = attentile_check_error_flag(2 * ATTENTILE_BAD_MAX_SEQLEN_K - 1);
   EXPECT_TRUE(is_invalid(all, "cu_seqlens_q decreases"));
   EXPECT_TRUE(is_invalid(all, "; max_seqlen_k is less than a sequence's length"));
   EXPECT_TRUE(is_invalid(attentile_check_error_flag(1U << 31U), "0x80000000, which no run sets"));
