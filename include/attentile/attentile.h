@@ -63,6 +63,13 @@ enum {
   ATTENTILE_INPUT_KEY_BIAS = 1 << 7
 };
 
+/* Bits of `optional_gradients`: what a backward run writes besides the gradients of q, k and v. */
+enum {
+  ATTENTILE_GRADIENT_SINKS = 1 << 0,
+  ATTENTILE_GRADIENT_KEY_BIAS = 1 << 1,
+  ATTENTILE_GRADIENT_MASK = 1 << 2
+};
+
 /* Bits that a GPU run sets in the caller's error flag. The sequence at fault counts as empty. */
 enum {
   ATTENTILE_BAD_CU_SEQLENS_Q = 1 << 0,
@@ -136,6 +143,11 @@ typedef struct attentile_attention_problem {
   int64_t mask_batch;         /* the mask's extents: each 1 (shared) or the problem's own */
   int64_t mask_heads;
   int64_t mask_tokens;
+
+  float dropout;               /* the share of weights that are dropped, from 0 to under 1 */
+  int32_t deterministic;       /* backward only: the same bits from every run */
+  uint32_t optional_gradients; /* backward only */
+  int32_t reserved;            /* must be zero */
 } attentile_attention_problem;
 
 typedef struct attentile_attention_tensors {
@@ -155,7 +167,21 @@ typedef struct attentile_attention_tensors {
   attentile_input key_bias;     /* FP32 [batch, k_tokens]; only the batch stride is read */
   attentile_input mask;         /* [mask_batch, mask_tokens, mask_heads, k_tokens] */
   uint32_t* error_flag;         /* device memory that the caller clears; may be null */
+  const uint64_t* dropout_seed; /* one random word in device memory, if there is dropout */
 } attentile_attention_tensors;
+
+/* Each has the shape and type of the tensor that it is named after, unless it says otherwise. */
+typedef struct attentile_attention_gradients {
+  size_t struct_size;
+  attentile_input d_out;
+  attentile_input d_lse; /* may be null */
+  attentile_output d_q;
+  attentile_output d_k;
+  attentile_output d_v;
+  float* d_sinks;
+  attentile_output d_key_bias;
+  attentile_output d_mask; /* FP32, summed over each axis that the mask shares */
+} attentile_attention_gradients;
 
 typedef struct attentile_plan attentile_plan;
 
@@ -176,6 +202,9 @@ ATTENTILE_API void attentile_attention_problem_init(attentile_attention_problem*
 ATTENTILE_API void attentile_attention_tensors_init(attentile_attention_tensors* tensors,
                                                     size_t struct_size);
 
+ATTENTILE_API void attentile_attention_gradients_init(attentile_attention_gradients* gradients,
+                                                      size_t struct_size);
+
 /* Also the support check: a refusal says why, and leaves *plan null. */
 ATTENTILE_API attentile_status attentile_attention_plan(const attentile_attention_problem* problem,
                                                         attentile_plan** plan);
@@ -190,6 +219,19 @@ ATTENTILE_API attentile_status attentile_attention_run(const attentile_plan* pla
                                                        const attentile_attention_tensors* tensors,
                                                        void* workspace, size_t workspace_bytes,
                                                        const attentile_stream* stream);
+
+/* The backward pass takes the forward's problem and tensors. It reads `out` and `lse`, which must
+ * both be there, and overwrites the gradients. On Hopper, the layout rule of q covers d_out, d_q,
+ * d_k and d_v too. */
+ATTENTILE_API attentile_status attentile_attention_backward_plan(
+    const attentile_attention_problem* problem, attentile_plan** plan);
+
+ATTENTILE_API size_t attentile_attention_backward_workspace_bytes(const attentile_plan* plan);
+
+ATTENTILE_API attentile_status attentile_attention_backward_run(
+    const attentile_plan* plan, const attentile_attention_tensors* tensors,
+    const attentile_attention_gradients* gradients, void* workspace, size_t workspace_bytes,
+    const attentile_stream* stream);
 
 /* The back end that a problem's `backend` and `device` select. */
 ATTENTILE_API attentile_status attentile_select_backend(attentile_backend requested, int32_t device,

@@ -12,24 +12,27 @@
 namespace attentile {
 
 // src/hopper built against tests/emulator, in a library of its own.
-ATTENTILE_API AttentionPlanner plan_emulated_hopper_attention;
+ATTENTILE_API extern const Planners kEmulatedHopperPlanners;
 
 namespace {
 
+constexpr Planners kCpuPlanners{cpu::plan_attention, cpu::plan_backward};
+
 #ifdef ATTENTILE_WITH_HOPPER
-constexpr AttentionPlanner* kHopper = hopper::plan_attention;
+constexpr Planners kHopperPlanners{hopper::plan_attention, hopper::plan_backward};
+constexpr const Planners* kHopper = &kHopperPlanners;
 #else
-constexpr AttentionPlanner* kHopper = nullptr;
+constexpr const Planners* kHopper = nullptr;
 #endif
 
 #ifdef ATTENTILE_WITH_EMULATOR
-constexpr AttentionPlanner* kEmulatedHopper = plan_emulated_hopper_attention;
+constexpr const Planners* kEmulatedHopper = &kEmulatedHopperPlanners;
 #else
-constexpr AttentionPlanner* kEmulatedHopper = nullptr;
+constexpr const Planners* kEmulatedHopper = nullptr;
 #endif
 
 constexpr std::array<Backend, 3> kBackends{{
-    {ATTENTILE_BACKEND_CPU, "cpu", true, cpu::plan_attention},
+    {ATTENTILE_BACKEND_CPU, "cpu", true, &kCpuPlanners},
     {ATTENTILE_BACKEND_HOPPER, "hopper", false, kHopper},
     {ATTENTILE_BACKEND_EMULATED_HOPPER, "emulated-hopper", true, kEmulatedHopper},
 }};
@@ -60,7 +63,7 @@ Status select_backend(attentile_backend requested, int32_t device, const Backend
   if (found == kBackends.end()) {
     return invalid_argument("backend is %d; it must be an attentile_backend value", requested);
   }
-  if (found->plan_attention == nullptr) {
+  if (found->planners == nullptr) {
     return unsupported("the %s back end is not in this build, which has: %s", found->name,
                        built_backend_names());
   }
@@ -77,7 +80,7 @@ const char* built_backend_names() {
   static const std::string names = [] {
     std::string text;
     for (const Backend& backend : kBackends) {
-      if (backend.plan_attention == nullptr) continue;
+      if (backend.planners == nullptr) continue;
       if (!text.empty()) text += ' ';
       text += backend.name;
     }

@@ -8,11 +8,16 @@
 
 namespace attentile {
 
+struct Planners {
+  AttentionPlanner* attention;
+  BackwardPlanner* backward;
+};
+
 struct Backend {
   attentile_backend id;
   const char* name;
   bool takes_host_memory;
-  AttentionPlanner* plan_attention;  // null if this build lacks the back end
+  const Planners* planners;  // null if this build lacks the back end
 };
 
 Status select_backend(attentile_backend requested, int32_t device, const Backend*& selected);

@@ -14,15 +14,17 @@
 
 struct attentile_plan {
   attentile::AttentionProblem problem;
-  std::unique_ptr<attentile::AttentionPlan> backend_plan;
+  std::unique_ptr<attentile::BackendPlan> backend_plan;
 };
 
 namespace attentile {
 namespace {
 
 // The sizes of the first release's structs: no caller's are smaller.
-constexpr size_t kFirstProblemBytes = offsetof(AttentionProblem, mask_tokens) + sizeof(int64_t);
-constexpr size_t kFirstTensorsBytes = offsetof(AttentionTensors, error_flag) + sizeof(void*);
+constexpr size_t kFirstProblemBytes = offsetof(AttentionProblem, reserved) + sizeof(int32_t);
+constexpr size_t kFirstTensorsBytes = offsetof(AttentionTensors, dropout_seed) + sizeof(void*);
+constexpr size_t kFirstGradientsBytes =
+    offsetof(AttentionGradients, d_mask) + sizeof(attentile_output);
 
 thread_local Status last_failure;
 
@@ -71,7 +73,12 @@ Status read_versioned(const char* name, const Struct* source, size_t first_size,
   return {};
 }
 
-Status make_plan(const AttentionProblem* given, attentile_plan** result) {
+template <class Kind>
+using Planner = Status (*)(const AttentionProblem&, std::unique_ptr<Kind>&);
+
+template <class Kind>
+Status make_plan(Planner<Kind> Planners::* planner, const AttentionProblem* given,
+                 attentile_plan** result) {
   if (result == nullptr) return invalid_argument("plan is null; it must point to a variable");
   *result = nullptr;
   auto plan = std::make_unique<attentile_plan>();
@@ -81,7 +88,9 @@ Status make_plan(const AttentionProblem* given, attentile_plan** result) {
   const Backend* backend = nullptr;
   ATTENTILE_TRY(select_backend(problem.backend, problem.device, backend));
   problem.backend = backend->id;
-  ATTENTILE_TRY(backend->plan_attention(problem, plan->backend_plan));
+  std::unique_ptr<Kind> made;
+  ATTENTILE_TRY((backend->planners->*planner)(problem, made));
+  plan->backend_plan = std::move(made);
   *result = plan.release();
   return {};
 }
@@ -94,14 +103,39 @@ Status check_workspace(const attentile_plan& plan, const void* workspace, size_t
                           bytes, workspace, needed);
 }
 
-Status run_plan(const attentile_plan* plan, const AttentionTensors* given, void* workspace,
-                size_t workspace_bytes, const Stream* stream) {
+// What every run starts with. `maker` is the function that makes plans of this kind.
+template <class Kind>
+Status admit(const attentile_plan* plan, const char* maker, const AttentionTensors* given,
+             const Kind*& backend_plan, AttentionTensors& tensors) {
   if (plan == nullptr) return invalid_argument("plan is null");
-  AttentionTensors tensors{};
+  backend_plan = dynamic_cast<const Kind*>(plan->backend_plan.get());
+  if (backend_plan == nullptr) {
+    return invalid_argument("plan is of another kind; this run takes one from %s", maker);
+  }
   ATTENTILE_TRY(read_versioned("tensors", given, kFirstTensorsBytes, tensors));
-  ATTENTILE_TRY(validate_tensors(plan->problem, tensors));
+  return validate_tensors(plan->problem, tensors);
+}
+
+Status run_forward(const attentile_plan* plan, const AttentionTensors* given, void* workspace,
+                   size_t workspace_bytes, const Stream* stream) {
+  const AttentionPlan* forward = nullptr;
+  AttentionTensors tensors{};
+  ATTENTILE_TRY(admit(plan, "attentile_attention_plan", given, forward, tensors));
   ATTENTILE_TRY(check_workspace(*plan, workspace, workspace_bytes));
-  return plan->backend_plan->run(tensors, workspace, stream != nullptr ? *stream : Stream{});
+  return forward->run(tensors, workspace, stream != nullptr ? *stream : Stream{});
+}
+
+Status run_backward(const attentile_plan* plan, const AttentionTensors* given_tensors,
+                    const AttentionGradients* given_gradients, void* workspace,
+                    size_t workspace_bytes, const Stream* stream) {
+  const BackwardPlan* backward = nullptr;
+  AttentionTensors tensors{};
+  ATTENTILE_TRY(admit(plan, "attentile_attention_backward_plan", given_tensors, backward, tensors));
+  AttentionGradients gradients{};
+  ATTENTILE_TRY(read_versioned("gradients", given_gradients, kFirstGradientsBytes, gradients));
+  ATTENTILE_TRY(validate_gradients(plan->problem, tensors, gradients));
+  ATTENTILE_TRY(check_workspace(*plan, workspace, workspace_bytes));
+  return backward->run(tensors, gradients, workspace, stream != nullptr ? *stream : Stream{});
 }
 
 }  // namespace
@@ -128,9 +162,15 @@ void attentile_attention_tensors_init(attentile_attention_tensors* tensors, size
   attentile::write_versioned({}, tensors, struct_size);
 }
 
+void attentile_attention_gradients_init(attentile_attention_gradients* gradients,
+                                        size_t struct_size) {
+  attentile::write_versioned({}, gradients, struct_size);
+}
+
 attentile_status attentile_attention_plan(const attentile_attention_problem* problem,
                                           attentile_plan** plan) {
-  return report([&] { return attentile::make_plan(problem, plan); });
+  return report(
+      [&] { return attentile::make_plan(&attentile::Planners::attention, problem, plan); });
 }
 
 size_t attentile_attention_workspace_bytes(const attentile_plan* plan) {
@@ -142,7 +182,27 @@ attentile_status attentile_attention_run(const attentile_plan* plan,
                                          void* workspace, size_t workspace_bytes,
                                          const attentile_stream* stream) {
   return report(
-      [&] { return attentile::run_plan(plan, tensors, workspace, workspace_bytes, stream); });
+      [&] { return attentile::run_forward(plan, tensors, workspace, workspace_bytes, stream); });
+}
+
+attentile_status attentile_attention_backward_plan(const attentile_attention_problem* problem,
+                                                   attentile_plan** plan) {
+  return report(
+      [&] { return attentile::make_plan(&attentile::Planners::backward, problem, plan); });
+}
+
+size_t attentile_attention_backward_workspace_bytes(const attentile_plan* plan) {
+  return attentile_attention_workspace_bytes(plan);
+}
+
+attentile_status attentile_attention_backward_run(const attentile_plan* plan,
+                                                  const attentile_attention_tensors* tensors,
+                                                  const attentile_attention_gradients* gradients,
+                                                  void* workspace, size_t workspace_bytes,
+                                                  const attentile_stream* stream) {
+  return report([&] {
+    return attentile::run_backward(plan, tensors, gradients, workspace, workspace_bytes, stream);
+  });
 }
 
 attentile_status attentile_select_backend(attentile_backend requested, int32_t device,

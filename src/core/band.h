@@ -24,6 +24,21 @@ class Band {
     if (chunked_) chunk_phase_ = static_cast<int32_t>(floor_mod(problem.q_offset, problem.chunk));
   }
 
+  // The same visibility, seen from the keys: for transposed(sequence), keys_of() takes a key and
+  // gives the queries that see it.
+  static Band transposed(const AttentionProblem& problem) {
+    Band band(problem);
+    const int32_t to_begin = band.to_begin_;
+    band.to_begin_ = saturate(int64_t{1} - band.to_end_);
+    band.to_end_ = saturate(int64_t{1} - to_begin);
+    band.shift_ = -band.shift_;
+    if (band.chunked_) {
+      band.chunk_phase_ = static_cast<int32_t>(floor_mod(problem.k_offset, problem.chunk));
+    }
+    band.transposed_ = true;
+    return band;
+  }
+
   // The query's position, counted in key indices: ALiBi's distance is |position - key|.
   ATTENTILE_HOST_DEVICE int64_t position(const Sequence& sequence, int32_t query) const {
     return aligned(sequence, query) + shift_;
@@ -33,7 +48,8 @@ class Band {
     const int32_t at = aligned(sequence, query);
     Range keys{at + to_begin_, at + to_end_};
     if (chunked_) {
-      const int64_t chunk_begin = at + shift_ - chunk_.floor_remainder(at + chunk_phase_);
+      const int32_t own = transposed_ ? query : at;  // a key's position ignores the alignment
+      const int64_t chunk_begin = at + shift_ - chunk_.floor_remainder(own + chunk_phase_);
       keys = keys.intersect({saturate(chunk_begin), saturate(chunk_begin + chunk_.value())});
     }
     return {clamped(keys.begin, 0, sequence.keys), clamped(keys.end, 0, sequence.keys)};
@@ -65,6 +81,7 @@ class Band {
   Divisor chunk_;
   bool chunked_ = false;
   bool bottom_right_ = true;
+  bool transposed_ = false;
 };
 
 }  // namespace attentile

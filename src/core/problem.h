@@ -15,6 +15,7 @@ namespace attentile {
 // Back ends see these only after core/validate.h has checked and normalised them.
 using AttentionProblem = attentile_attention_problem;
 using AttentionTensors = attentile_attention_tensors;
+using AttentionGradients = attentile_attention_gradients;
 using Strides = attentile_strides;
 using Stream = attentile_stream;
 
@@ -22,6 +23,10 @@ inline constexpr int64_t kMaxHeadDim = 256;
 
 inline bool has_input(const AttentionProblem& problem, uint32_t any_of) {
   return (problem.optional_inputs & any_of) != 0;
+}
+
+inline bool wants_gradient(const AttentionProblem& problem, uint32_t any_of) {
+  return (problem.optional_gradients & any_of) != 0;
 }
 
 inline bool packed_q(const AttentionProblem& problem) {
@@ -42,18 +47,30 @@ ATTENTILE_HOST_DEVICE constexpr int64_t offset_of(const Strides& strides, int64_
   return slab * strides.batch + token * strides.token + head * strides.head;
 }
 
-class AttentionPlan {
+class BackendPlan {
  public:
-  virtual ~AttentionPlan() = default;
+  virtual ~BackendPlan() = default;
   virtual size_t workspace_bytes() const = 0;
   // "backend=<name> kernel=<name>", then further key=value pairs.
   virtual std::string describe() const = 0;
+};
+
+class AttentionPlan : public BackendPlan {
+ public:
   virtual Status run(const AttentionTensors& tensors, void* workspace,
                      const Stream& stream) const = 0;
 };
 
-// Each back end has one function of this type.
+class BackwardPlan : public BackendPlan {
+ public:
+  virtual Status run(const AttentionTensors& tensors, const AttentionGradients& gradients,
+                     void* workspace, const Stream& stream) const = 0;
+};
+
+// Each back end has one function of each of these types.
 using AttentionPlanner = Status(const AttentionProblem& problem,
                                 std::unique_ptr<AttentionPlan>& plan);
+using BackwardPlanner = Status(const AttentionProblem& problem,
+                               std::unique_ptr<BackwardPlan>& plan);
 
 }  // namespace attentile

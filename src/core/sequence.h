@@ -78,4 +78,9 @@ ATTENTILE_HOST_DEVICE Sequence make_sequence(int32_t batch, Extent queries, Exte
   return {batch, queries.slab, keys.slab, queries.length, keys.length};
 }
 
+// With the two sides exchanged, for kernels whose rows are keys.
+ATTENTILE_HOST_DEVICE Sequence transposed(const Sequence& sequence) {
+  return {sequence.batch, sequence.k_slab, sequence.q_slab, sequence.keys, sequence.queries};
+}
+
 }  // namespace attentile

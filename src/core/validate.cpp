@@ -55,6 +55,10 @@ Status check_options(const AttentionProblem& problem) {
   ATTENTILE_TRY(check_range("chunk", problem.chunk, 0, kTokenLimit));
   ATTENTILE_TRY(check_range("q_offset", problem.q_offset, -kPositionLimit, kPositionLimit));
   ATTENTILE_TRY(check_range("k_offset", problem.k_offset, -kPositionLimit, kPositionLimit));
+  ATTENTILE_TRY(check_range("reserved", problem.reserved, 0, 0));
+  if (std::isnan(problem.dropout) || problem.dropout < 0 || problem.dropout >= 1) {
+    return invalid_argument("dropout is %g; it must be at least 0 and under 1", problem.dropout);
+  }
   if (problem.has_scale != 0 && !std::isfinite(problem.scale)) {
     return invalid_argument("scale is %g; it must be finite", problem.scale);
   }
@@ -85,12 +89,37 @@ Status check_mask(const AttentionProblem& problem) {
   return check_mask_extent("mask_tokens", problem.mask_tokens, problem.q_tokens);
 }
 
+Status check_optional_gradients(const AttentionProblem& problem) {
+  uint32_t possible = 0;
+  if (has_input(problem, ATTENTILE_INPUT_SINKS)) possible |= ATTENTILE_GRADIENT_SINKS;
+  if (has_input(problem, ATTENTILE_INPUT_KEY_BIAS)) possible |= ATTENTILE_GRADIENT_KEY_BIAS;
+  if (problem.mask_dtype != ATTENTILE_DTYPE_NONE && problem.mask_dtype != ATTENTILE_DTYPE_BOOL) {
+    possible |= ATTENTILE_GRADIENT_MASK;
+  }
+  if (!wants_gradient(problem, ~possible)) return {};
+  return invalid_argument("optional_gradients is 0x%x; the problem's inputs allow only 0x%x",
+                          problem.optional_gradients, possible);
+}
+
 struct Shape {
   bool packed;
   int64_t batch, tokens, heads;
 
   bool empty() const { return (batch == 0 && !packed) || tokens == 0 || heads == 0; }
 };
+
+Shape query_shape(const AttentionProblem& problem) {
+  return {packed_q(problem), problem.batch, problem.q_tokens, problem.q_heads};
+}
+
+Shape key_shape(const AttentionProblem& problem, int64_t heads) {
+  return {packed_k(problem), problem.batch, problem.k_tokens, heads};
+}
+
+Shape mask_shape(const AttentionProblem& problem) {
+  const bool has_entries = problem.mask_dtype != ATTENTILE_DTYPE_NONE && problem.k_tokens > 0;
+  return {false, has_entries ? problem.mask_batch : 0, problem.mask_tokens, problem.mask_heads};
+}
 
 Status check_pointer(const char* name, const void* data, bool expected, bool empty, int alignment) {
   if (!expected && data != nullptr) {
@@ -142,6 +171,12 @@ Status check_no_overlap(const char* name, const Strides& strides, const Shape& s
   return {};
 }
 
+Status check_output(const char* name, attentile_output& tensor, const Shape& shape,
+                    attentile_dtype dtype, int64_t row_elements, bool expected = true) {
+  ATTENTILE_TRY(check_tensor(name, tensor, shape, dtype, expected));
+  return expected ? check_no_overlap(name, tensor.strides, shape, row_elements) : Status();
+}
+
 Status check_optional_inputs(const AttentionProblem& problem, AttentionTensors& tensors) {
   const auto vector = [&](const char* name, const void* data, uint32_t input, int64_t size) {
     return check_pointer(name, data, has_input(problem, input), size == 0, 4);
@@ -158,17 +193,14 @@ Status check_optional_inputs(const AttentionProblem& problem, AttentionTensors& 
   ATTENTILE_TRY(check_tensor("alibi_slopes", tensors.alibi_slopes,
                              {false, batch, 1, problem.q_heads}, ATTENTILE_DTYPE_FP32,
                              has_input(problem, ATTENTILE_INPUT_ALIBI_SLOPES)));
-  const Shape per_key{packed_k(problem), batch, problem.k_tokens, 1};
+  const Shape per_key = key_shape(problem, 1);
   ATTENTILE_TRY(check_tensor("key_mask", tensors.key_mask, per_key, ATTENTILE_DTYPE_BOOL,
                              has_input(problem, ATTENTILE_INPUT_KEY_MASK)));
   ATTENTILE_TRY(check_tensor("key_bias", tensors.key_bias, per_key, ATTENTILE_DTYPE_FP32,
                              has_input(problem, ATTENTILE_INPUT_KEY_BIAS)));
 
-  const bool has_mask = problem.mask_dtype != ATTENTILE_DTYPE_NONE;
-  const bool has_entries = has_mask && problem.k_tokens > 0;
-  const Shape mask{false, has_entries ? problem.mask_batch : 0, problem.mask_tokens,
-                   problem.mask_heads};
-  return check_tensor("mask", tensors.mask, mask, problem.mask_dtype, has_mask);
+  return check_tensor("mask", tensors.mask, mask_shape(problem), problem.mask_dtype,
+                      problem.mask_dtype != ATTENTILE_DTYPE_NONE);
 }
 
 }  // namespace
@@ -182,6 +214,7 @@ Status validate_problem(AttentionProblem& problem) {
   ATTENTILE_TRY(check_shapes(problem));
   ATTENTILE_TRY(check_options(problem));
   ATTENTILE_TRY(check_mask(problem));
+  ATTENTILE_TRY(check_optional_gradients(problem));
   if (problem.has_scale == 0) {
     problem.scale = static_cast<float>(1 / std::sqrt(static_cast<double>(problem.head_dim)));
   }
@@ -202,19 +235,42 @@ Status validate_problem(AttentionProblem& problem) {
 }
 
 Status validate_tensors(const AttentionProblem& problem, AttentionTensors& tensors) {
-  const Shape queries{packed_q(problem), problem.batch, problem.q_tokens, problem.q_heads};
-  const Shape keys{packed_k(problem), problem.batch, problem.k_tokens, problem.k_heads};
+  const Shape queries = query_shape(problem);
+  const Shape keys = key_shape(problem, problem.k_heads);
   ATTENTILE_TRY(check_tensor("q", tensors.q, queries, problem.dtype));
   ATTENTILE_TRY(check_tensor("k", tensors.k, keys, problem.dtype));
   ATTENTILE_TRY(check_tensor("v", tensors.v, keys, problem.dtype));
-  ATTENTILE_TRY(check_tensor("out", tensors.out, queries, problem.dtype));
-  ATTENTILE_TRY(check_no_overlap("out", tensors.out.strides, queries, problem.value_dim));
+  ATTENTILE_TRY(check_output("out", tensors.out, queries, problem.dtype, problem.value_dim));
   if (tensors.lse.data != nullptr) {
-    ATTENTILE_TRY(check_tensor("lse", tensors.lse, queries, ATTENTILE_DTYPE_FP32));
-    ATTENTILE_TRY(check_no_overlap("lse", tensors.lse.strides, queries, 1));
+    ATTENTILE_TRY(check_output("lse", tensors.lse, queries, ATTENTILE_DTYPE_FP32, 1));
   }
+  ATTENTILE_TRY(check_pointer("dropout_seed", tensors.dropout_seed, problem.dropout > 0, false, 8));
   ATTENTILE_TRY(check_pointer("error_flag", tensors.error_flag, true, true, 4));
   return check_optional_inputs(problem, tensors);
+}
+
+Status validate_gradients(const AttentionProblem& problem, const AttentionTensors& tensors,
+                          AttentionGradients& gradients) {
+  constexpr attentile_dtype kFp32 = ATTENTILE_DTYPE_FP32;
+  const Shape queries = query_shape(problem);
+  const Shape keys = key_shape(problem, problem.k_heads);
+  ATTENTILE_TRY(check_pointer("lse", tensors.lse.data, true, queries.empty(), 4));
+  ATTENTILE_TRY(check_tensor("d_out", gradients.d_out, queries, problem.dtype));
+  if (gradients.d_lse.data != nullptr) {
+    ATTENTILE_TRY(check_tensor("d_lse", gradients.d_lse, queries, kFp32));
+  }
+  ATTENTILE_TRY(check_output("d_q", gradients.d_q, queries, problem.dtype, problem.head_dim));
+  ATTENTILE_TRY(check_output("d_k", gradients.d_k, keys, problem.dtype, problem.head_dim));
+  ATTENTILE_TRY(check_output("d_v", gradients.d_v, keys, problem.dtype, problem.value_dim));
+
+  ATTENTILE_TRY(check_pointer("d_sinks", gradients.d_sinks,
+                              wants_gradient(problem, ATTENTILE_GRADIENT_SINKS),
+                              problem.q_heads == 0, 4));
+  gradients.d_key_bias.strides.token = 1;
+  ATTENTILE_TRY(check_output("d_key_bias", gradients.d_key_bias, key_shape(problem, 1), kFp32, 1,
+                             wants_gradient(problem, ATTENTILE_GRADIENT_KEY_BIAS)));
+  return check_output("d_mask", gradients.d_mask, mask_shape(problem), kFp32, problem.k_tokens,
+                      wants_gradient(problem, ATTENTILE_GRADIENT_MASK));
 }
 
 Status check_error_bits(uint32_t bits) {

@@ -18,6 +18,10 @@ Status validate_problem(AttentionProblem& problem);
 // token stride (see core/sequence.h), and any other axis of extent 1 has stride 0.
 Status validate_tensors(const AttentionProblem& problem, AttentionTensors& tensors);
 
+// Likewise, after validate_tensors.
+Status validate_gradients(const AttentionProblem& problem, const AttentionTensors& tensors,
+                          AttentionGradients& gradients);
+
 // Turns ATTENTILE_BAD_* bits into a message.
 Status check_error_bits(uint32_t bits);
 

@@ -5,5 +5,6 @@
 namespace attentile::cpu {
 
 AttentionPlanner plan_attention;
+BackwardPlanner plan_backward;
 
 }  // namespace attentile::cpu

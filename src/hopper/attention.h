@@ -5,5 +5,6 @@
 namespace attentile::hopper {
 
 AttentionPlanner plan_attention;
+BackwardPlanner plan_backward;
 
 }  // namespace attentile::hopper

@@ -1,13 +1,10 @@
-// The one symbol that libattentile_emulated exports.
+// The library's one exported symbol: the Hopper back end, running on the emulator.
+#include "api/backends.h"
 #include "hopper/attention.h"
 
 namespace attentile {
 
-ATTENTILE_API AttentionPlanner plan_emulated_hopper_attention;
-
-Status plan_emulated_hopper_attention(const AttentionProblem& problem,
-                                      std::unique_ptr<AttentionPlan>& plan) {
-  return hopper::plan_attention(problem, plan);
-}
+ATTENTILE_API extern const Planners kEmulatedHopperPlanners;
+const Planners kEmulatedHopperPlanners{hopper::plan_attention, hopper::plan_backward};
 
 }  // namespace attentile
