@@ -15,6 +15,9 @@ ATTENTILE_DEVICE float exp2(float x) {
   return x;
 }
 
+// At most 1, and 0 for NaN. Hopper's special-function unit cannot saturate, so this adds an FADD.
+ATTENTILE_DEVICE float exp2_saturated(float x) { return __saturatef(exp2(x)); }
+
 ATTENTILE_DEVICE float log2(float x) {
   asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;

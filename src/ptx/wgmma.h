@@ -20,6 +20,14 @@ ATTENTILE_DEVICE void wgmma(float (&sums)[kSums], uint64_t a, uint64_t b, bool a
   ATTENTILE_WGMMA_ANY_SHAPE(ATTENTILE_A_SHARED, "l"(a))
 }
 
+// A is contiguous along M, and B along N.
+template <class Element, int kSums>
+ATTENTILE_DEVICE void wgmma_transposed(float (&sums)[kSums], uint64_t a, uint64_t b,
+                                       bool accumulate) {
+  constexpr bool kTransposedB = true;
+  ATTENTILE_WGMMA_ANY_SHAPE(ATTENTILE_A_SHARED_LIKE_B, "l"(a))
+}
+
 template <class Element, bool kTransposedB, int kSums>
 ATTENTILE_DEVICE void wgmma(float (&sums)[kSums], const uint32_t (&a)[4], uint64_t b,
                             bool accumulate){

@@ -51,6 +51,8 @@
 #define ATTENTILE_PREDICATE(accumulate, ...) "{ .reg .pred p; setp.ne.b32 p, %" #accumulate ", 0; "
 #define ATTENTILE_A_SHARED(accumulate, transposed, b, a, ...) \
   "}, %" #a ", %" #b ", p, 1, 1, 0, %" #transposed "; }"
+#define ATTENTILE_A_SHARED_LIKE_B(accumulate, transposed, b, a, ...) \
+  "}, %" #a ", %" #b ", p, 1, 1, %" #transposed ", %" #transposed "; }"
 #define ATTENTILE_A_REGISTERS(accumulate, transposed, b, a0, a1, a2, a3, ...) \
   "}, {%" #a0 ", %" #a1 ", %" #a2 ", %" #a3 "}, %" #b ", p, 1, 1, %" #transposed "; }"
 

@@ -27,5 +27,17 @@ TEST_F(Global, StoresFourWordsOnlyWhereAsked) {
             tabulate(128, [](int i) { return i / 4 % 3 == 0 ? 1 + i : 0; }));
 }
 
+ATTENTILE_KERNEL(64) void add_chunks(float* out) {
+  const int lane = ptx::lane_index();
+  const auto first = static_cast<float>(4 * lane);
+  ptx::add_if(lane % 3 == 0, out + 4 * lane, first + 1, first + 2, first + 3, first + 4);
+  ptx::add_if(false, nullptr, 1, 1, 1, 1);
+}
+
+TEST_F(Global, AddsFourFloatsFromEveryWarpOnlyWhereAsked) {
+  EXPECT_EQ((output_of<add_chunks, float>({5, 64}, 128)),
+            tabulate<float>(128, [](int i) { return i / 4 % 3 == 0 ? 10 * (1 + i) : 0; }));
+}
+
 }  // namespace
 }  // namespace attentile::test

@@ -44,6 +44,7 @@ struct Three {
   }
 
 FUNCTION(Exp2, float x, ptx::exp2(x));
+FUNCTION(Exp2Saturated, float x, ptx::exp2_saturated(x));
 FUNCTION(Log2, float x, ptx::log2(x));
 FUNCTION(Reciprocal, float x, ptx::reciprocal(x));
 FUNCTION(Tanh, float x, ptx::tanh(x));
@@ -77,6 +78,12 @@ TEST_F(Math, Exp2) {
   expect_close<Exp2>(-125, 127, [](double x) { return std::exp2(x); }, 0x1p-21);
   EXPECT_EQ(mapped<Exp2>({0, -kInfinity, -127, 129}), (Floats{1, 0, 0, kInfinity}));
   EXPECT_TRUE(std::isnan(mapped<Exp2>({NAN})[0]));
+}
+
+TEST_F(Math, Exp2Saturated) {
+  expect_close<Exp2Saturated>(-125, 0, [](double x) { return std::exp2(x); }, 0x1p-21);
+  EXPECT_EQ(mapped<Exp2Saturated>({0, 0.01F, 129, kInfinity, -127, -kInfinity, NAN}),
+            (Floats{1, 1, 1, 1, 0, 0, 0}));
 }
 
 TEST_F(Math, Log2) {

@@ -66,7 +66,7 @@ ATTENTILE_DEVICE void store(float* c, float (&sums)[kSums]) {
   }
 }
 
-enum class A : uint8_t { kShared, kRegisters };
+enum class A : uint8_t { kShared, kTransposed, kRegisters };
 enum class B : uint8_t { kPlain, kTransposed };
 
 template <class Element, int kColumns, A kA, B kB>
@@ -91,6 +91,9 @@ void multiply(Params params) {
     const bool accumulate = params.accumulate || step > 0;
     if constexpr (kA == A::kRegisters) {
       ptx::wgmma<Element, kTransposed>(sums, words[step], b, accumulate);
+    } else if constexpr (kA == A::kTransposed) {
+      ptx::wgmma_transposed<Element>(sums, describe(a_start + step * b_step, params.group_bytes), b,
+                                     accumulate);
     } else {
       ptx::wgmma<Element, kTransposed>(sums, describe(a_start + 32 * step, params.group_bytes), b,
                                        accumulate);
@@ -104,20 +107,24 @@ void multiply(Params params) {
 // A and Bᵀ, and their image in shared memory. Its unused elements are NaN.
 template <class Element>
 struct Operands {
-  Operands(int rows, int columns, B layout, int group_bytes)
+  Operands(int rows, int columns, A a_layout, B b_layout, int group_bytes)
       : a(small_integers(rows * kDepth, 1)),
         b(small_integers(columns * kDepth, 2)),
         image(kImageElements, 0xFFFF) {
     const auto place = [&](int row, int column) {
       return row / 8 * group_bytes / 2 + swizzled_index(row % 8, column);
     };
+    const auto place_in = [&](bool transposed, int index, int k) {
+      return transposed ? place(index / 64 * kDepth + k, index % 64) : place(index, k);
+    };
     const auto a_bits = encode<Element>(a);
     const auto b_bits = encode<Element>(b);
     for (int k = 0; k < kDepth; ++k) {
-      for (int m = 0; m < rows; ++m) image.at(place(m, k)) = a_bits[m * kDepth + k];
+      for (int m = 0; m < rows; ++m) {
+        image.at(place_in(a_layout == A::kTransposed, m, k)) = a_bits[m * kDepth + k];
+      }
       for (int n = 0; n < columns; ++n) {
-        const int at = layout == B::kPlain ? place(n, k) : place(n / 64 * kDepth + k, n % 64);
-        image.at(kBStart + at) = b_bits[n * kDepth + k];
+        image.at(kBStart + place_in(b_layout == B::kTransposed, n, k)) = b_bits[n * kDepth + k];
       }
     }
   }
@@ -131,10 +138,11 @@ using Runner = void(const ptx::Launch&, const Params&);
 
 // Once adding to C, with dense rows; and once over a C of NaN, with gaps between groups of rows.
 template <class Element>
-void expect_product(Runner* runner, int columns, B layout) {
+void expect_product(Runner* runner, int columns, A a_layout, B b_layout) {
   for (const bool accumulate : {true, false}) {
     const uint32_t group_bytes = accumulate ? 1024 : 2048;
-    const Operands<Element> operands(128, columns, layout, static_cast<int>(group_bytes));
+    const Operands<Element> operands(128, columns, a_layout, b_layout,
+                                     static_cast<int>(group_bytes));
     const auto start =
         accumulate ? small_integers(128 * columns, 3) : std::vector<float>(128 * columns);
     const DeviceArray image(operands.image);
@@ -148,7 +156,8 @@ void expect_product(Runner* runner, int columns, B layout) {
 
 template <class Element, A kA, B kB, int... kColumns>
 void expect_products() {
-  (expect_product<Element>(run<multiply<Element, kColumns, kA, kB>, Params>, kColumns, kB), ...);
+  (expect_product<Element>(run<multiply<Element, kColumns, kA, kB>, Params>, kColumns, kA, kB),
+   ...);
 }
 
 TEST_F(Wgmma, Bf16SharedA) {
@@ -161,6 +170,10 @@ TEST_F(Wgmma, Bf16SharedATransposedB) {
   expect_products<Bf16, A::kShared, B::kTransposed, 64, 128, 256>();
 }
 TEST_F(Wgmma, Fp16SharedATransposedB) { expect_products<Fp16, A::kShared, B::kTransposed, 128>(); }
+TEST_F(Wgmma, Bf16BothTransposed) {
+  expect_products<Bf16, A::kTransposed, B::kTransposed, 32, 64, 128>();
+}
+TEST_F(Wgmma, Fp16BothTransposed) { expect_products<Fp16, A::kTransposed, B::kTransposed, 64>(); }
 TEST_F(Wgmma, Bf16RegisterATransposedB) {
   expect_products<Bf16, A::kRegisters, B::kTransposed, 64, 128, 192, 256>();
 }
@@ -191,7 +204,7 @@ ATTENTILE_KERNEL(128) void overlap_groups(Params params) {
 }
 
 TEST_F(Wgmma, GroupsFinishInOrderAndChainOnTheSameSums) {
-  const Operands<Bf16> operands(64, 32, B::kPlain, 1024);
+  const Operands<Bf16> operands(64, 32, A::kShared, B::kPlain, 1024);
   const auto start = small_integers(2 * 64 * 32, 3);
   const DeviceArray image(operands.image);
   const DeviceArray c(start);

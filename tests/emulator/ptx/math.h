@@ -41,6 +41,11 @@ inline uint32_t fp16_bits(float x) {
 namespace attentile::ptx {
 
 inline float exp2(float x) { return x < -126.0F ? 0.0F : __builtin_exp2f(x); }
+
+inline float exp2_saturated(float x) {
+  return __builtin_isnan(x) != 0 ? 0.0F : exp2(lesser(x, 0.0F));
+}
+
 inline float log2(float x) { return __builtin_log2f(emulator::flush_subnormal(x)); }
 
 inline float reciprocal(float x) {

@@ -13,15 +13,16 @@ namespace attentile::emulator {
 struct WgmmaShape {
   int16_t columns;
   bool is_bf16;
+  bool transposed_a;
   bool transposed_b;
 
   bool operator==(const WgmmaShape&) const = default;
 };
 
-template <class Element, bool kTransposedB, int kSums>
+template <class Element, bool kTransposedB, int kSums, bool kTransposedA = false>
 constexpr WgmmaShape wgmma_shape() {
   static_assert(kSums % 8 == 0 && kSums <= 128, "16 to 256 columns, in steps of 16");
-  return {2 * kSums, std::is_same_v<Element, Bf16>, kTransposedB};
+  return {2 * kSums, std::is_same_v<Element, Bf16>, kTransposedA, kTransposedB};
 }
 
 // A is in `a_words`, or in shared memory if that is null.
@@ -36,6 +37,12 @@ namespace attentile::ptx {
 template <class Element, bool kTransposedB, int kSums>
 void wgmma(float (&sums)[kSums], uint64_t a, uint64_t b, bool accumulate) {
   emulator::wgmma(emulator::wgmma_shape<Element, kTransposedB, kSums>(), sums, nullptr, a, b,
+                  accumulate);
+}
+
+template <class Element, int kSums>
+void wgmma_transposed(float (&sums)[kSums], uint64_t a, uint64_t b, bool accumulate) {
+  emulator::wgmma(emulator::wgmma_shape<Element, true, kSums, true>(), sums, nullptr, a, b,
                   accumulate);
 }
 

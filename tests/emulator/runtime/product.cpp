@@ -75,6 +75,10 @@ void read_a(const Product& product, const RegisterOperand& words, const SharedMe
     }
     return;
   }
+  if (product.shape.transposed_a) {
+    read_operand(shared, Descriptor(product.a_descriptor), kProductDepth, kProductRows, a);
+    return;
+  }
   std::array<uint16_t, kAElements> by_row;
   read_operand(shared, Descriptor(product.a_descriptor), kProductRows, kProductDepth,
                by_row.data());
@@ -129,7 +133,7 @@ ATTENTILE_VECTOR_CLONES void multiply_add(const float* a, const float* b, int b_
 
 void compute(const Product& product, const RegisterOperand& a_words, const SharedMemory& shared,
              Sums& sums) {
-  const auto [columns, is_bf16, transposed_b] = product.shape;
+  const auto [columns, is_bf16, transposed_a, transposed_b] = product.shape;
   std::array<uint16_t, kBElements> bits;
   alignas(64) std::array<float, kAElements> a;
   alignas(64) std::array<float, kBElements> b;
