@@ -36,7 +36,7 @@ function(attentile_hopper_sources result extension)
   message(STATUS "Hopper kernel instantiations (.${extension}): ${count}")
   configure_file(${hopper}/forward_list.in ${generated}/kernel_list_${extension}.cpp @ONLY)
 
-  foreach(kernel schedule_kernel mask_summary_kernel)
+  foreach(kernel schedule_kernel mask_summary_kernel backward_rows_kernel optional_gradients_kernel)
     if(extension STREQUAL "cu")
       list(APPEND units ${hopper}/${kernel}.cu)
     else()
