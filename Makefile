@@ -9,6 +9,9 @@ PYTEST_FLAGS ?=
 
 BIN := $(CURDIR)/.venv/bin
 export PATH := $(BIN):$(PATH)
+# With these, ccache leaves the checkout's folder out of its keys, so that checkouts share a cache.
+export CCACHE_BASEDIR := $(CURDIR)
+export CCACHE_NOHASHDIR := 1
 
 NVCC := $(firstword $(shell command -v nvcc) \
                     $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
@@ -89,8 +92,8 @@ memcheck: build
 	@$(call require,compute-sanitizer,It comes with the CUDA toolkit.)
 	@$(if $(HAS_HOPPER_CARD),,echo "make memcheck needs a Hopper GPU." >&2; exit 1)
 	ATTENTILE_BACKEND=hopper PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
-	  compute-sanitizer --tool memcheck --error-exitcode 1 \
-	  $(BIN)/python -m pytest -q -m memcheck $(PYTEST_FLAGS)
+	  OMP_NUM_THREADS=1 compute-sanitizer --tool memcheck --target-processes all --error-exitcode 1 \
+	  $(BIN)/python -m pytest -q -m memcheck -n $(JOBS) --maxprocesses 6 $(PYTEST_FLAGS)
 
 wheel: tools
 	$(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist .
