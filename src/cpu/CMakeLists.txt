@@ -1,12 +1,12 @@
-target_sources(attentile PRIVATE attention.cpp instruction_sets.cpp)
+target_sources(attentile PRIVATE attention.cpp backward.cpp instruction_sets.cpp run.cpp)
 
-# kernel.cpp is compiled once for each instruction set, in a namespace of that name. It also calls
+# The kernels are compiled once for each instruction set, in a namespace of that name. They call
 # inline functions that all code shares, and of those the linker keeps the first copy that it meets.
 # So each kernel is an archive, which is linked after all plain objects, and the archives go from
 # the oldest set to the newest: no caller gets a copy that needs more than the caller does.
 function(attentile_add_cpu_kernel name lanes)
   set(target attentile_cpu_${name})
-  add_library(${target} STATIC kernel.cpp)
+  add_library(${target} STATIC kernel.cpp backward_kernel.cpp)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
   target_compile_definitions(${target} PRIVATE ATTENTILE_ISA=${name} ATTENTILE_LANES=${lanes})
   target_compile_options(${target} PRIVATE -ffp-contract=fast ${ARGN})

@@ -9,17 +9,19 @@ namespace {
 
 // Oldest first. A set that the processor lacks has no kernel.
 std::array<InstructionSet, 3> instruction_sets() {
-  Kernel* with_avx2 = nullptr;
-  Kernel* with_avx512 = nullptr;
+  InstructionSet with_avx2{"avx2", nullptr, nullptr};
+  InstructionSet with_avx512{"avx512", nullptr, nullptr};
 #ifdef ATTENTILE_WITH_X86_KERNELS
   // Every processor with AVX2 has F16C, which not every compiler can ask about.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) with_avx2 = avx2::attend;
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    with_avx2 = {"avx2", avx2::attend, &avx2::kBackwardKernels};
+  }
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    with_avx512 = avx512::attend;
+    with_avx512 = {"avx512", avx512::attend, &avx512::kBackwardKernels};
   }
 #endif
-  return {{{"baseline", baseline::attend}, {"avx2", with_avx2}, {"avx512", with_avx512}}};
+  return {{{"baseline", baseline::attend, &baseline::kBackwardKernels}, with_avx2, with_avx512}};
 }
 
 }  // namespace

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "core/status.h"
+#include "cpu/backward_kernel.h"
 #include "cpu/kernel.h"
 
 namespace attentile::cpu {
@@ -9,6 +10,7 @@ namespace attentile::cpu {
 struct InstructionSet {
   const char* name;
   Kernel* kernel;
+  const BackwardKernels* backward;
 };
 
 // The newest that the processor has, but none newer than the ATTENTILE_CPU_ISA variable names.

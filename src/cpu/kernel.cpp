@@ -14,7 +14,6 @@
 namespace attentile::cpu::ATTENTILE_ISA {
 namespace {
 
-constexpr int32_t kFullWidth = kStripVectors * kLanes;
 static_assert(kTileRows % kFullWidth == 0 && kBlockKeys % kMaxLanes == 0);
 
 // `last_rows` follow some full strips, and go to the narrowest strip that holds them.
@@ -39,7 +38,8 @@ void attend_in_strips(const Call& call, const Tile& tile, Range last_rows, float
 
   const Range keys = call.band.keys_of_any(tile.sequence, tile.queries);
   for (int32_t key = keys.begin; key < keys.end; key += kBlockKeys) {
-    KeyBlock block(call, tile, keys.intersect({key, key + kBlockKeys}), scratch);
+    KeyBlock block(call, tile.sequence, tile.first_head / group_size(call.problem),
+                   keys.intersect({key, key + kBlockKeys}), scratch + call.layout.block);
     if (!block.hidden()) for_each_strip([&](auto& strip) { strip.attend(block); });
   }
   for_each_strip([](const auto& strip) { strip.finish(); });

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/band.h"
+#include "core/dropout.h"
 #include "core/numeric.h"
 #include "core/problem.h"
 #include "core/rows.h"
@@ -18,19 +19,26 @@ inline constexpr int32_t kBlockKeys = 64;
 inline constexpr int32_t kMaxLanes = 16;  // floats in the widest vector, and in a cache line
 inline constexpr size_t kCacheLineBytes = kMaxLanes * sizeof(float);
 inline constexpr int32_t kStripVectors = 3;
+inline constexpr int32_t kMaxStripRows = kStripVectors * kMaxLanes;
+
+inline int32_t group_size(const AttentionProblem& problem) {
+  return static_cast<int32_t>(problem.q_heads / problem.k_heads);
+}
 
 // One task's share of the workspace. Everything counts floats, and is a multiple of kMaxLanes.
 struct ScratchLayout {
   ScratchLayout(const AttentionProblem& problem, int32_t tile_rows)
       : key_stride(padded(problem.head_dim)), value_stride(padded(problem.value_dim)) {
-    const auto take = [this](int32_t floats) { return (size += floats) - floats; };
     queries = take(round_up(tile_rows, kMaxLanes) * key_stride);
     outputs = take(round_up(tile_rows, kMaxLanes) * value_stride);
-    keys = take(kBlockKeys * key_stride);
-    values = take(kBlockKeys * value_stride);
-    logits = take(kBlockKeys * kStripVectors * kMaxLanes);
-    mask = take(kBlockKeys * kStripVectors * kMaxLanes);
+    block = take(block_size());
+    logits = take(kBlockKeys * kMaxStripRows);
+    mask = take(kBlockKeys * kMaxStripRows);
   }
+
+  int32_t take(int32_t floats) { return (size += floats) - floats; }
+
+  int32_t block_size() const { return kBlockKeys * (key_stride + value_stride); }
 
   // An odd number of cache lines, so that a column's elements do not compete for a few cache sets.
   static int32_t padded(int64_t dim) {
@@ -40,7 +48,7 @@ struct ScratchLayout {
   int32_t key_stride;
   int32_t value_stride;
   int32_t size = 0;
-  int32_t queries, outputs, keys, values, logits, mask;  // offsets
+  int32_t queries, outputs, block, logits, mask;  // offsets
 };
 
 // What all tiles of a run share.
@@ -49,7 +57,8 @@ struct Call {
   const AttentionTensors& tensors;
   Band band;
   Score score;
-  RowTiling tiling;
+  Dropout dropout;
+  RowTiling tiling;  // with dropout, whose pattern is a head's own, no heads are packed
   ScratchLayout layout;
 };
 

@@ -14,13 +14,14 @@ namespace attentile::cpu::ATTENTILE_ISA {
 
 class KeyBlock {
  public:
-  KeyBlock(const Call& call, const Tile& tile, Range range, float* scratch)
+  // `storage` has room for layout.block_size() floats.
+  KeyBlock(const Call& call, const Sequence& sequence, int32_t head, Range range, float* storage)
       : call_(call),
-        sequence_(tile.sequence),
-        head_(tile.first_head / (call.problem.q_heads / call.problem.k_heads)),
+        sequence_(sequence),
+        head_(head),
         range_(range),
-        keys_{scratch + call.layout.keys, call.layout.key_stride},
-        values_{scratch + call.layout.values, call.layout.value_stride} {
+        keys_{storage, call.layout.key_stride},
+        values_{keys_[kBlockKeys], call.layout.value_stride} {
     const Score& score = call.score;
     if (score.key_bias.data != nullptr) {
       std::copy_n(score.key_bias_of(sequence_) + range.begin, range.size(), terms_.begin());
@@ -45,16 +46,16 @@ class KeyBlock {
   const float* terms() const { return has_terms_ ? terms_.data() : nullptr; }
 
   // Each copies on first use, so that a block which the explicit mask hides is never read.
-  Matrix keys() {
+  Matrix keys(int32_t first) {
     if (!has_keys_) copy(call_.tensors.k, call_.problem.head_dim, keys_);
     has_keys_ = true;
-    return keys_;
+    return keys_.from(first - range_.begin);
   }
 
-  Matrix values() {
+  Matrix values(int32_t first) {
     if (!has_values_) copy(call_.tensors.v, call_.problem.value_dim, values_);
     has_values_ = true;
-    return values_;
+    return values_.from(first - range_.begin);
   }
 
  private:
@@ -90,7 +91,7 @@ class KeyBlock {
 
   const Call& call_;
   Sequence sequence_;
-  int64_t head_;
+  int32_t head_;
   Range range_;
   Matrix keys_;
   Matrix values_;

@@ -1,4 +1,4 @@
-// The two matrix products of a strip of kWidth rows. Logits and weights are [key][kWidth].
+// The matrix products of a strip of kWidth rows. Logits and weights are [key][kWidth].
 //
 // A wide strip, of whole vectors, has its queries and outputs as [channel][kWidth]. Each lane is a
 // row, so K and V need no transposing and the softmax no sums across lanes. A narrow strip, as in
@@ -9,6 +9,7 @@
 #include <cstdint>
 
 #include "core/numeric.h"
+#include "cpu/kernel.h"
 #include "cpu/simd.h"
 
 namespace attentile::cpu::ATTENTILE_ISA {
@@ -20,6 +21,8 @@ struct Matrix {
   float* operator[](ptrdiff_t row) const { return data + row * stride; }
   Matrix from(ptrdiff_t row, ptrdiff_t column = 0) const { return {(*this)[row] + column, stride}; }
 };
+
+inline constexpr int32_t kFullWidth = kStripVectors * kLanes;
 
 template <int32_t kWidth>
 inline constexpr bool kIsNarrow = kWidth < kLanes;
@@ -106,6 +109,27 @@ template <int32_t kWidth>
     for (; channel < channels; channel += kProductStep<kWidth>) {
       multiply<kProductStep<kWidth>, kWidth / kLanes>(values[0] + channel, 1, values.stride,
                                                       {weights, kWidth}, key_count, accumulate);
+    }
+  }
+}
+
+// sums += weights * rows, over a wide strip's first `row_count` rows. Here `rows` is [row][channel]
+// and `sums` is [key][channel].
+template <int32_t kWidth>
+[[gnu::noinline]] void multiply_rows(const float* weights, int32_t key_count, Matrix rows,
+                                     int32_t row_count, int32_t channels, Matrix sums) {
+  constexpr int32_t kStep = kProductStep<kWidth>;
+  for (int32_t key = 0; key < key_count; key += kStep, weights += kStep * kWidth) {
+    int32_t channel = 0;
+    const auto accumulate = [&](int32_t row, int32_t vector, Floats sum) {
+      float* total = sums[key + row] + channel + vector * kLanes;
+      store(total, load(total) + sum);
+    };
+    for (; channel + kLanes < channels; channel += 2 * kLanes) {
+      multiply<kStep, 2>(weights, kWidth, 1, rows.from(0, channel), row_count, accumulate);
+    }
+    if (channel < channels) {
+      multiply<kStep, 1>(weights, kWidth, 1, rows.from(0, channel), row_count, accumulate);
     }
   }
 }

@@ -36,6 +36,14 @@ inline void store(float* destination, Floats vector) {
   std::memcpy(destination, &vector, sizeof(vector));
 }
 
+// The vector whose lane i is value(i).
+template <class Value>
+Bits bits_of(const Value& value) {
+  uint32_t lanes[kLanes];
+  for (int32_t lane = 0; lane < kLanes; ++lane) lanes[lane] = value(lane);
+  return std::bit_cast<Bits>(lanes);
+}
+
 // Each returns `b` where either is NaN.
 inline Floats maximum(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats minimum(Floats a, Floats b) { return a < b ? a : b; }
