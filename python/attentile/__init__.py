@@ -1,6 +1,21 @@
 """Fast, exact attention for Hopper GPUs and for CPUs."""
 
+import importlib as _importlib
+import types as _types
+import typing as _typing
+
 from attentile._attention import attention, check_errors, explain, is_supported
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "attention", "check_errors", "explain", "is_supported"]
+
+if _typing.TYPE_CHECKING:
+    from attentile import compat as compat
+    from attentile import integrations as integrations
+else:
+
+    def __getattr__(name: str) -> _types.ModuleType:
+        """Imports a subpackage when it is first used."""
+        if name in ("compat", "integrations"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

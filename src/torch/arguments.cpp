@@ -5,6 +5,7 @@
 #include <initializer_list>
 #include <limits>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "errors.h"
@@ -23,6 +24,8 @@ constexpr std::array kMaskTypes{ScalarType::Bool, ScalarType::BFloat16, ScalarTy
                                 ScalarType::Float, ScalarType::Double};
 constexpr std::array kLengthTypes{ScalarType::Int, ScalarType::Long};
 constexpr std::array kBoolType{ScalarType::Bool};
+constexpr std::array kLseType{ScalarType::Float};
+constexpr std::array kSeedType{ScalarType::Long};
 
 attentile_dtype api_dtype(ScalarType dtype) {
   if (dtype == ScalarType::BFloat16) return ATTENTILE_DTYPE_BF16;
@@ -148,6 +151,7 @@ void describe_optional_inputs(const AttentionArguments& arguments, Problem& prob
   }
   declare_per_key("key_mask", arguments.key_mask, ATTENTILE_INPUT_KEY_MASK, kBoolType);
   declare_per_key("key_bias", arguments.key_bias, ATTENTILE_INPUT_KEY_BIAS, kFloatTypes);
+  declare("seed", arguments.seed, 0, kSeedType, "one word", {1});
 }
 
 void describe_mask(const AttentionArguments& arguments, const Tensor& mask, Problem& problem) {
@@ -193,6 +197,19 @@ void describe_options(const AttentionArguments& arguments, Problem& problem) {
   problem.max_seqlen_k = non_negative("max_seqlen_k", arguments.max_seqlen_k, -1);
   problem.sm_margin = static_cast<int32_t>(std::min<int64_t>(
       non_negative("sm_margin", arguments.sm_margin, 0), std::numeric_limits<int32_t>::max()));
+  problem.dropout = static_cast<float>(arguments.dropout.value_or(0));
+  problem.deterministic = static_cast<int32_t>(arguments.deterministic);
+}
+
+void check_like_out(const char* name, const Tensor& tensor, const AttentionArguments& arguments) {
+  check_like_q(name, tensor, arguments.q);
+  check_shape(name, tensor, "q's, with v's last axis", out_sizes(arguments));
+}
+
+void check_like_lse(const char* name, const Tensor& tensor, const AttentionArguments& arguments) {
+  check_device(name, tensor, device_of(arguments.q));
+  check_dtype(name, tensor, kLseType);
+  check_shape(name, tensor, "[batch, heads, queries], or [heads, queries]", lse_sizes(arguments));
 }
 
 }  // namespace
@@ -207,15 +224,42 @@ Problem describe_problem(const AttentionArguments& arguments) {
   return problem;
 }
 
+Problem describe_backward_problem(const AttentionArguments& arguments,
+                                  const BackwardArguments& backward) {
+  Problem problem = describe_problem(arguments);
+  check_like_out("out", backward.out, arguments);
+  check_like_lse("lse", backward.lse, arguments);
+  if (backward.d_out) check_like_out("d_out", *backward.d_out, arguments);
+  if (backward.d_lse) check_like_lse("d_lse", *backward.d_lse, arguments);
+  if (backward.wants_sinks) problem.optional_gradients |= ATTENTILE_GRADIENT_SINKS;
+  if (backward.wants_key_bias) problem.optional_gradients |= ATTENTILE_GRADIENT_KEY_BIAS;
+  if (backward.wants_mask) problem.optional_gradients |= ATTENTILE_GRADIENT_MASK;
+  if (backward.wants_mask && arguments.mask) {
+    // Entries of an expanded mask share their memory, but each has a gradient of its own.
+    Operand::Axes sizes{1, 1, 1, 1};
+    std::ranges::copy_backward(sizes_of(*arguments.mask), sizes.end());
+    problem.mask_batch = sizes[0];
+    problem.mask_heads = sizes[1];
+    problem.mask_tokens = sizes[2];
+  }
+  return problem;
+}
+
 std::vector<int64_t> out_sizes(const AttentionArguments& arguments) {
   std::vector<int64_t> sizes = arguments.q.sizes().vec();
   sizes.back() = sizes_of(arguments.v).back();
   return sizes;
 }
 
+std::vector<int64_t> lse_sizes(const AttentionArguments& arguments) {
+  std::vector<int64_t> sizes = arguments.q.sizes().vec();
+  sizes.pop_back();
+  std::swap(sizes[sizes.size() - 2], sizes.back());
+  return sizes;
+}
+
 void check_out(const AttentionArguments& arguments, const Tensor& out) {
-  check_like_q("out", out, arguments.q);
-  check_shape("out", out, "q's, with v's last axis", out_sizes(arguments));
+  check_like_out("out", out, arguments);
   if (overlaps_itself(out)) {
     reject("out has strides ", sizes_text({out.strides().data(), out.strides().size()}),
            ", so its elements overlap; each needs memory of its own");

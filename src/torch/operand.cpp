@@ -80,6 +80,10 @@ Tensor allocate(Sizes sizes, ScalarType dtype, int32_t device) {
   return Tensor(handle);
 }
 
+Tensor allocate_absent(int32_t device) {
+  return allocate(std::array<int64_t, 1>{0}, ScalarType::Float, device);
+}
+
 Tensor saturate_lengths(const Tensor& lengths) {
   return call_binary("aten::minimum", call_binary("aten::maximum", lengths, -1),
                      std::numeric_limits<int32_t>::max());

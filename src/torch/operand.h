@@ -28,6 +28,9 @@ std::string sizes_text(Sizes sizes);
 // Contiguous and uninitialised.
 Tensor allocate(Sizes sizes, ScalarType dtype, int32_t device);
 
+// The empty tensor that an operator returns in place of a result that was not asked for.
+Tensor allocate_absent(int32_t device);
+
 // Clamps int64 values to -1 and to int32's maximum, so that no bad length wraps to a good one.
 Tensor saturate_lengths(const Tensor& lengths);
 

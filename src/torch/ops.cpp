@@ -1,11 +1,12 @@
-// The operators that the binding registers. The Python package adds their fake kernels.
+// The operators that the binding registers. The Python package adds fake kernels and autograd.
 #include <torch/csrc/stable/library.h>
 
 #include <cstdint>
 #include <optional>
 #include <string>
 
-#include "attention.h"
+#include "backward.h"
+#include "forward.h"
 #include "runtime.h"
 
 namespace attentile::binding {
@@ -19,9 +20,16 @@ constexpr const char* kAttentionParameters =
     "SymInt? window_left=None, SymInt? window_right=None, bool top_left=False, "
     "SymInt? chunk=None, float? softcap=None, SymInt? q_offset=None, SymInt? k_offset=None, "
     "SymInt? max_seqlen_q=None, SymInt? max_seqlen_k=None, SymInt? sm_margin=None, "
+    "float? dropout=None, bool deterministic=False, "
     "Tensor? sinks=None, Tensor? alibi_slopes=None, Tensor? key_mask=None, "
     "Tensor? key_bias=None, Tensor? mask=None, Tensor? cu_seqlens_q=None, "
-    "Tensor? cu_seqlens_k=None, Tensor? seqlens_q=None, Tensor? seqlens_k=None";
+    "Tensor? cu_seqlens_k=None, Tensor? seqlens_q=None, Tensor? seqlens_k=None, "
+    "Tensor? seed=None";
+
+// In the order of BackwardArguments.
+constexpr const char* kBackwardParameters =
+    "Tensor? d_out, Tensor? d_lse, Tensor out, Tensor lse, bool wants_sinks, bool wants_key_bias, "
+    "bool wants_mask";
 
 // Takes ownership of the values on a boxed kernel's stack, one after another.
 class StackReader {
@@ -36,7 +44,6 @@ class StackReader {
   AttentionArguments take_attention_arguments() {
     using Integer = std::optional<int64_t>;
     using Real = std::optional<double>;
-    using Optional = std::optional<Tensor>;
     return {.q = take<Tensor>(),
             .k = take<Tensor>(),
             .v = take<Tensor>(),
@@ -53,6 +60,8 @@ class StackReader {
             .max_seqlen_q = take<Integer>(),
             .max_seqlen_k = take<Integer>(),
             .sm_margin = take<Integer>(),
+            .dropout = take<Real>(),
+            .deterministic = take<bool>(),
             .sinks = take<Optional>(),
             .alibi_slopes = take<Optional>(),
             .key_mask = take<Optional>(),
@@ -61,18 +70,31 @@ class StackReader {
             .cu_seqlens_q = take<Optional>(),
             .cu_seqlens_k = take<Optional>(),
             .seqlens_q = take<Optional>(),
-            .seqlens_k = take<Optional>()};
+            .seqlens_k = take<Optional>(),
+            .seed = take<Optional>()};
+  }
+
+  BackwardArguments take_backward_arguments() {
+    return {.d_out = take<Optional>(),
+            .d_lse = take<Optional>(),
+            .out = take<Tensor>(),
+            .lse = take<Tensor>(),
+            .wants_sinks = take<bool>(),
+            .wants_key_bias = take<bool>(),
+            .wants_mask = take<bool>()};
   }
 
  private:
+  using Optional = std::optional<Tensor>;
+
   const StableIValue* next_;
 };
 
 void attention(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
   const AttentionArguments arguments = StackReader(stack).take_attention_arguments();
-  const AttentionCall call(arguments);
-  const Tensor out = call.allocate_out();
-  const Tensor lse = call.run(out);
+  const Call call = plan_forward(arguments);
+  const Tensor out = allocate_out(call);
+  const Tensor lse = run_forward(call, out);
   stack[0] = abi::from(out);
   stack[1] = abi::from(lse);
 }
@@ -81,16 +103,29 @@ void attention_out(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*
   StackReader reader(stack);
   const auto out = reader.take<Tensor>();
   const AttentionArguments arguments = reader.take_attention_arguments();
-  const AttentionCall call(arguments);
+  const Call call = plan_forward(arguments);
   check_out(arguments, out);
-  stack[0] = abi::from(call.run(out));
+  stack[0] = abi::from(run_forward(call, out));
+}
+
+void attention_backward(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
+  StackReader reader(stack);
+  const BackwardArguments backward = reader.take_backward_arguments();
+  const AttentionArguments arguments = reader.take_attention_arguments();
+  const Gradients gradients = run_backward(arguments, backward);
+  stack[0] = abi::from(gradients.q);
+  stack[1] = abi::from(gradients.k);
+  stack[2] = abi::from(gradients.v);
+  stack[3] = abi::from(gradients.sinks);
+  stack[4] = abi::from(gradients.key_bias);
+  stack[5] = abi::from(gradients.mask);
 }
 
 void explain(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
   StackReader reader(stack);
   const auto out = reader.take<std::optional<Tensor>>();
   const AttentionArguments arguments = reader.take_attention_arguments();
-  const AttentionCall call(arguments);
+  const Call call = plan_forward(arguments);
   if (out) check_out(arguments, *out);
   stack[0] = abi::from(call.explain());
 }
@@ -103,6 +138,9 @@ STABLE_TORCH_LIBRARY(attentile, library) {
   const std::string parameters = kAttentionParameters;
   library.def(("attention(" + parameters + ") -> (Tensor, Tensor)").c_str());
   library.def(("attention_out(Tensor(a!) out, " + parameters + ") -> Tensor").c_str());
+  library.def(("attention_backward(" + std::string(kBackwardParameters) + ", " + parameters +
+               ") -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)")
+                  .c_str());
   library.def(("explain(Tensor? out, " + parameters + ") -> str").c_str());
   library.def("check_errors() -> ()");
   library.def("built_backends() -> str");
@@ -113,6 +151,7 @@ namespace {
 void implement_on_device(abi::StableLibrary& library) {
   library.impl("attention", attention);
   library.impl("attention_out", attention_out);
+  library.impl("attention_backward", attention_backward);
   library.impl("explain", explain);
 }
 

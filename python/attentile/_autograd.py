@@ -1,0 +1,155 @@
+"""The operators' autograd kernels.
+
+They are registered on the operators, so that exported programs and direct calls have gradients too.
+An eager call enters them directly, which saves a trip through the dispatcher and back to Python.
+"""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+from torch.autograd import forward_ad
+
+from attentile import _ops
+from attentile._ops import Call
+
+# A call is q, k and v, then `return_lse`, these options, `deterministic` and the other tensors.
+_OPTIONS = slice(Call._fields.index("return_lse") + 1, Call._fields.index("deterministic"))
+_OTHER_TENSORS = slice(Call._fields.index("deterministic") + 1, None)
+
+
+def attention(call: Call, out: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Runs the forward operator, and returns (output, LSE)."""
+    if not _is_traced():
+        return _forward(call) if out is None else (out, _forward_into(out, call))
+    if out is None:
+        return _ops.attention(*call)  # type: ignore[no-any-return]
+    return out, _ops.attention_out(out, *call)
+
+
+def needs_gradient(call: Call, out: Tensor | None = None) -> bool:
+    """Whether autograd must record the call. Raises if it asks for a derivative that we lack."""
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(out, *call)
+    if not torch.is_grad_enabled():
+        return False
+    for x in (call.q, call.k, call.v, call.sinks, call.key_bias, call.mask, call.alibi_slopes, out):
+        if x is not None and x.requires_grad:
+            break
+    else:
+        return False
+    if out is not None:
+        raise ValueError(
+            "out was given, and it or an input requires grad; a call with out has no backward "
+            "pass, so leave out `out` or use torch.no_grad()"
+        )
+    if call.alibi_slopes is not None and call.alibi_slopes.requires_grad:
+        raise NotImplementedError(
+            "alibi_slopes requires grad, but attention has no gradient for it; pass "
+            "alibi_slopes.detach(), or pass the learned bias as mask"
+        )
+    if _are_functorch_transforms_active():
+        raise NotImplementedError(
+            "attentile.attention does not support torch.func's grad, vjp and jacrev; use "
+            "torch.autograd.grad"
+        )
+    return True
+
+
+def _is_traced() -> bool:
+    """Tracers must see the operator, and torch.func hides which tensors require grad."""
+    return torch.compiler.is_compiling() or _are_functorch_transforms_active()
+
+
+def _refuse_tangents(*arguments: object) -> None:
+    for x in arguments:
+        if isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None:
+            raise NotImplementedError(
+                "attentile.attention does not support forward-mode differentiation (jvp); use "
+                "reverse mode"
+            )
+
+
+def _forward(call: Call) -> tuple[Tensor, Tensor]:
+    if not needs_gradient(call):
+        with _AutoDispatchBelowAutograd():
+            return _ops.attention(*call)  # type: ignore[no-any-return]
+    out, lse = _Attention.apply(*call[:3], call.sinks, call.key_bias, call.mask, call)
+    return out, lse if call.return_lse else lse.new_empty(0)
+
+
+def _forward_into(out: Tensor, call: Call) -> Tensor:
+    needs_gradient(call, out)
+    with _AutoDispatchBelowAutograd():
+        lse: Tensor = _ops.attention_out(out, *call)
+    torch.autograd.graph.increment_version(out)
+    return lse
+
+
+def _backward(*arguments: object) -> Any:
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(*arguments)
+    if torch.is_grad_enabled():
+        return _Gradients.apply(*arguments)
+    with _AutoDispatchBelowAutograd():
+        return _ops.attention_backward(*arguments)
+
+
+class _Attention(torch.autograd.Function):
+    """Takes the inputs that have gradients, and then the whole call."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        call: Call = inputs[-1]
+        ctx.options, ctx.deterministic = call[_OPTIONS], call.deterministic
+        tensors = call[_OTHER_TENSORS]
+        with _AutoDispatchBelowAutograd():
+            out, lse = _ops.attention(*call[:3], True, *ctx.options, call.deterministic, *tensors)
+        ctx.save_for_backward(out, lse, *call[:3], *tensors)
+        ctx.set_materialize_grads(False)
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, *output_gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        d_out, d_lse = output_gradients
+        wanted = ctx.needs_input_grad
+        if d_out is None and d_lse is None:
+            return (None,) * len(wanted)
+        out, lse, q, k, v, *tensors = ctx.saved_tensors
+        deterministic = ctx.deterministic or torch.are_deterministic_algorithms_enabled()
+        run = _ops.attention_backward if _is_traced() else _backward
+        try:
+            gradients = run(
+                d_out, d_lse, out, lse, *wanted[3:6],
+                q, k, v, True, *ctx.options, deterministic, *tensors,
+            )  # fmt: skip
+        except RuntimeError as error:
+            _ops.raise_if_unsupported(error)
+            raise
+        # Autograd casts each to its input's dtype, and sums the mask's down to the mask's shape.
+        return (
+            *[x if needed else None for x, needed in zip(gradients, wanted, strict=False)],
+            None,
+        )
+
+
+class _Gradients(torch.autograd.Function):
+    """Keeps the gradients in the graph, so that a second derivative raises and is never lost."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: object) -> Any:
+        return _backward(*arguments)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> NoReturn:
+        raise NotImplementedError(
+            "attentile.attention does not support double backward: its gradients cannot be "
+            "differentiated again"
+        )
+
+
+_kernels = torch.library.Library("attentile", "IMPL", "Autograd")
+_kernels.impl("attention", lambda *arguments: _forward(Call(*arguments)))
+_kernels.impl("attention_out", lambda out, *arguments: _forward_into(out, Call(*arguments)))
+_kernels.impl("attention_backward", _backward)
