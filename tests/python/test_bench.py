@@ -1,13 +1,15 @@
 """The benchmark's logic. Nothing here depends on how long a call takes."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from attentile._bench import contenders, timing
-from attentile._bench.inputs import check_output, make_input_sets
-from attentile._bench.results import Result
+from attentile._bench.checks import check_gradients, check_output
+from attentile._bench.inputs import make_input_sets
+from attentile._bench.results import Result, save
 from attentile._bench.runner import run_workload
 from attentile._bench.workloads import Unimplemented, Workload, all_rows, select_rows
 from attentile._cli import main
@@ -16,14 +18,15 @@ from attentile._library import selected_backend
 SHAPES = {
     "full": {"lengths": (70, 70), "packed": False, "causal": False},
     "causal": {"lengths": (70, 70), "packed": False, "causal": True},
-    "window": {"lengths": (150,), "packed": False, "causal": True, "visible_keys": 9},
-    "packed": {"lengths": (3, 130, 20), "packed": True, "causal": True},
+    "window": {"lengths": (300,), "packed": False, "causal": True, "visible_keys": 9},
+    "packed": {"lengths": (3, 230, 20), "packed": True, "causal": True},
 }
 needs_cpu_backend = pytest.mark.skipif(selected_backend() != "cpu", reason="cpu-* rows are FP32")
 
 
-def small(name):
-    return Workload(name, "cpu", heads=4, kv_heads=2, head_dim=64, value_dim=64, **SHAPES[name])
+def small(name, **changes):
+    workload = Workload(name, "cpu", heads=4, kv_heads=2, head_dim=64, value_dim=64, **SHAPES[name])
+    return replace(workload, **changes)
 
 
 @pytest.mark.parametrize("name", SHAPES)
@@ -35,6 +38,7 @@ def test_flops_count_visible_pairs(name):
         visible = visible.tril() if workload.causal else visible
         pairs += int(visible.triu(1 - (workload.visible_keys or length)).sum())
     assert workload.flops == pairs * 4 * 2 * (64 + 64)
+    assert small(name, backward=True).flops == 2.5 * workload.flops
 
 
 def test_rows_are_selected_by_id_and_glob():
@@ -42,16 +46,22 @@ def test_rows_are_selected_by_id_and_glob():
     assert [(row.id, type(row)) for row in rows] == [
         ("gpt2-1k", Workload),
         ("window-128-gptoss", Workload),
-        ("window-128-gptoss/backward", Unimplemented),
+        ("window-128-gptoss/backward", Workload),
         ("decode-1x1k", Unimplemented),
     ]
     assert rows[1].window == (127, 0)
+    assert (rows[1].backward, rows[2].backward) == (False, True)
     assert len({row.id for row in all_rows()}) == len(all_rows())
 
 
 @pytest.mark.parametrize(
     ("row", "us", "rate"),
-    [("prefill-llama8b-8k", 1780.7, "618 TFLOP/s"), ("vit-197", 165.9, "1868 GB/s")],
+    [
+        ("prefill-llama8b-8k", 1780.7, "618 TFLOP/s"),
+        ("vit-197", 165.9, "1868 GB/s"),
+        ("prefill-llama8b-8k/backward", 5150, "534 TFLOP/s"),
+        ("vit-197/backward", 552.1, "1122 GB/s"),
+    ],
 )
 def test_rate_is_in_the_unit_that_bounds_the_row(row, us, rate):
     (workload,) = select_rows([row])
@@ -89,18 +99,41 @@ def test_check_passes_a_right_output_and_no_other(name):
             check_output(workload, inputs, wrong)
 
 
+@pytest.mark.parametrize("name", SHAPES)
+def test_check_passes_right_gradients_and_no_others(name):
+    workload = small(name, backward=True)
+    (inputs,) = make_input_sets(workload)
+    out = contenders.PEERS["sdpa"](workload)(*inputs)
+    d_out = torch.randn(out.shape)
+
+    def check(which, spoil):
+        def backward(d_out):
+            gradients = list(torch.autograd.grad(out, inputs, d_out, retain_graph=True))
+            gradients[which] = spoil(gradients[which])
+            return gradients
+
+        check_gradients(workload, inputs, d_out, backward)
+
+    check(0, lambda gradient: gradient)
+    for which in range(3):
+        for spoil in (lambda x: 1.01 * x, lambda x: x + 1e-20):
+            with pytest.raises(AssertionError):
+                check(which, spoil)
+
+
 @needs_cpu_backend
-def test_failing_peers_are_reported_and_not_timed():
+@pytest.mark.parametrize("backward", [False, True])
+def test_failing_peers_are_reported_and_not_timed(backward):
     def broken(workload):
         raise ImportError("no such kernel")
 
     peers = {
         "broken": broken,
-        "wrong": lambda workload: lambda q, k, v: torch.zeros_like(q),
+        "wrong": lambda workload: lambda q, k, v: q + k.mean() + v.mean(),
         **contenders.PEERS,
     }
-    result = run_workload(small("packed"), peers, rounds=1)
-    assert set(result.us) == {"attentile", "sdpa"}
+    result = run_workload(small("packed", backward=backward), peers, rounds=1)
+    assert set(result.us) == {"attentile", "sdpa", *["attentile-deterministic"] * backward}
     assert set(result.failures) == {"broken", "wrong"}
     assert "no such kernel" in result.failures["broken"]
 
@@ -113,12 +146,34 @@ def test_gpu_rows_replay_from_graphs():
     assert (set(result.us), result.failures) == ({"attentile", "cudnn"}, {})
 
 
+@pytest.mark.skipif(selected_backend() != "hopper", reason="needs a GPU")
+def test_gpu_backward_rows_report_memory():
+    (workload,) = select_rows(["prefill-512/backward"])
+    result = run_workload(workload, {"fa2": contenders.PEERS["fa2"]}, rounds=1)
+    assert result.failures == {}
+    assert set(result.us) == {"attentile", "attentile-deterministic", "fa2"}
+    assert result.extra_bytes["fa2"] > workload.input_bytes  # Its FP32 dQ alone is larger.
+    assert 0 <= result.extra_bytes["attentile"] < 2.1 * workload.input_bytes
+
+
+def test_backward_rows_show_memory_and_ignore_deterministic_peers(tmp_path, capsys):
+    us = {"attentile": 100, "attentile-deterministic": 125, "fa3": 150, "fa3-deterministic": 110}
+    backward = Result("gpt2-1k/backward", us, extra_bytes={"attentile": 3e6, "fa3": 268e6})
+    saved, chart = tmp_path / "run.json", tmp_path / "run.svg"
+    save([Result("gpt2-1k", {"attentile": 50, "cudnn": 55}), backward], saved)
+    assert main(["bench", "--from-json", str(saved), "--plot", str(chart)]) == 0
+    table = " ".join(capsys.readouterr().out.split())
+    assert "gpt2-1k 50.0 55.0 1.10×" in table
+    assert "attentile 100.0 3 MB 1.50× attentile-deterministic 125.0 – 1.20×" in table
+    assert all(text in chart.read_text() for text in ("forward", "backward", "+268 MB"))
+
+
 @needs_cpu_backend
 def test_command_saves_and_redraws(tmp_path, capsys):
     saved, chart = tmp_path / "run.json", tmp_path / "run.png"
     rows = "cpu-prefill-256,decode-1x1k"
     assert main(["bench", "--rows", rows, "--rounds", "1", "--json", str(saved)]) == 0
-    assert "lacks the operator: decode-1x1k" in capsys.readouterr().out
+    assert "not run: 1 as attentile lacks the operator." in capsys.readouterr().out
     (row,) = json.loads(saved.read_text())
     assert (row["id"], set(row["us"])) == ("cpu-prefill-256", {"attentile", "sdpa"})
 

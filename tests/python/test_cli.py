@@ -33,5 +33,17 @@ def test_check_fails_on_a_kernel_that_ignores_an_option(monkeypatch, capsys):
     )
     assert main(["check"]) == 1
     output = capsys.readouterr().out
-    assert output.count("FAILED") == 1
+    assert output.count("FAILED") == 2
     assert "FAILED  window" in output
+
+
+def test_check_fails_on_wrong_gradients(monkeypatch, capsys):
+    attention = attentile.attention
+    monkeypatch.setattr(
+        attentile,
+        "attention",
+        lambda q, *kv, **options: attention(2 * q - q.detach(), *kv, **options),
+    )
+    assert main(["check"]) == 1
+    output = capsys.readouterr().out
+    assert output.count("FAILED") == output.count("FAILED  gradients") == 4

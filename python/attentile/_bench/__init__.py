@@ -1,5 +1,6 @@
 """The benchmark behind `python -m attentile bench`.
 
 `workloads` says what to run and `contenders` who runs it; `runner` checks and times them with
-`inputs` and `timing`; `results`, `table` and `plot` present the figures without needing a device.
+`inputs`, `checks` and `timing`; `results`, `table` and `plot` present the figures without needing a
+device.
 """

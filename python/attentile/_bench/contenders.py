@@ -1,10 +1,11 @@
 """attentile and its peers, each behind the same call.
 
 A contender is a function of a workload. It does what a server would do once for all layers, and
-returns the call to be timed, or None where it is not installed or cannot serve that workload.
+returns its forward call, or None where it is not installed or cannot serve that workload.
 """
 
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import attentile
 from attentile._bench.inputs import sequence_starts
+from attentile._bench.results import DETERMINISTIC_SUFFIX, OURS
 from attentile._bench.workloads import Workload
 
 Call = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -25,8 +27,10 @@ def attentile_options(workload: Workload) -> dict[str, Any]:
     return {"causal": workload.causal, "window": workload.window, **_packing(workload)}
 
 
-def ours(workload: Workload) -> Call:
-    options = attentile_options(workload)
+def _ours(workload: Workload, *, deterministic: bool = False) -> Call | None:
+    if deterministic and not workload.backward:
+        return None
+    options = {**attentile_options(workload), "deterministic": deterministic}
 
     def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         out: Tensor = attentile.attention(q, k, v, **options)
@@ -66,24 +70,34 @@ def _fa2(workload: Workload) -> Call | None:
     )[0]
 
 
-def _fa3(workload: Workload) -> Call | None:
+def _fa3(workload: Workload, *, deterministic: bool = False) -> Call | None:
     if workload.device != "cuda" or not find_spec("flash_attn_interface"):
+        return None
+    if deterministic and (not workload.backward or workload.head_dim == 256):
         return None
     import flash_attn_interface
 
-    return _flash_package_call(workload, flash_attn_interface)
+    return _flash_package_call(workload, flash_attn_interface, deterministic=deterministic)
 
 
 def _flex(workload: Workload) -> Call | None:
     # Compiling takes seconds a row, so FlexAttention runs only where cuDNN cannot.
     if workload.device != "cuda" or not (workload.packed or workload.window):
         return None
+    from torch._functorch import config as functorch_config
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     tokens = _tokens_per_item(workload)
     block_mask = create_block_mask(_mask_rule(workload), None, None, tokens, tokens, device="cuda")
     compiled: Any = torch.compile(flex_attention, dynamic=False)
-    return _heads_first(lambda q, k, v: compiled(q, k, v, block_mask=block_mask, enable_gqa=True))
+
+    def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        # A backward pass that may overwrite its saved tensors could not be repeated.
+        with functorch_config.patch(donated_buffer=False):
+            out: Tensor = compiled(q, k, v, block_mask=block_mask, enable_gqa=True)
+        return out
+
+    return _heads_first(call)
 
 
 def _cpu_sdpa(workload: Workload) -> Call | None:
@@ -96,10 +110,15 @@ def _cpu_sdpa(workload: Workload) -> Call | None:
     return _sdpa_call(workload, SDPBackend.FLASH_ATTENTION, mask)
 
 
+OUR_CONTENDERS: dict[str, Contender] = {
+    OURS: _ours,
+    OURS + DETERMINISTIC_SUFFIX: partial(_ours, deterministic=True),
+}
 PEERS: dict[str, Contender] = {
     "cudnn": _cudnn,
     "fa2": _fa2,
     "fa3": _fa3,
+    "fa3" + DETERMINISTIC_SUFFIX: partial(_fa3, deterministic=True),
     "flex": _flex,
     "sdpa": _cpu_sdpa,
 }
@@ -145,7 +164,7 @@ def _heads_first(call: Call) -> Call:
 
     def adapted(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.ndim == 3:
-            return adapted(q[None], k[None], v[None])[0]
+            return adapted(q[None], k[None], v[None]).squeeze(0)  # Indexing would copy, backward.
         return call(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)).transpose(1, 2)
 
     return adapted
@@ -162,10 +181,10 @@ def _sdpa_call(workload: Workload, backend: SDPBackend, mask: Tensor | None = No
     return _heads_first(call)
 
 
-def _flash_package_call(workload: Workload, package: Any) -> Call:
+def _flash_package_call(workload: Workload, package: Any, **extras: Any) -> Call:
     function = package.flash_attn_varlen_func if workload.packed else package.flash_attn_func
     window = workload.window or (-1, -1)
-    options = {"causal": workload.causal, "window_size": window, **_packing(workload)}
+    options = {"causal": workload.causal, "window_size": window, **_packing(workload), **extras}
 
     def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         result = function(q, k, v, **options)

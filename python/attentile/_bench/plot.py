@@ -1,32 +1,66 @@
 """Results as a bar chart."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
 
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from attentile._bench.results import OURS, Result, contender_names, hardware_names
+from attentile._bench.results import (
+    DETERMINISTIC_SUFFIX,
+    OURS,
+    Result,
+    by_direction,
+    contender_names,
+    hardware_names,
+    is_deterministic,
+    is_ours,
+)
+from attentile._bench.workloads import BACKWARD_SUFFIX
 
 _OUR_COLOUR = "#d9480f"
 _PEER_COLOURS = ("#4c78a8", "#adb5bd", "#495057", "#72b7b2", "#b279a2")
 
+_Colours = Mapping[str, tuple[float, float, float, float]]
+
 
 def draw(results: Sequence[Result], path: Path) -> None:
-    """One group of bars a row: each contender's speed, where the row's best peer is 1."""
+    """A panel for each direction, with a group of bars a row, where the row's best peer is 1."""
     results = [result for result in results if result.us]
-    names = [name for name in contender_names(results) if any(name in r.us for r in results)]
-    peer_colours = cycle(_PEER_COLOURS)
-    colours = {name: _OUR_COLOUR if name == OURS else next(peer_colours) for name in names}
+    colours = _colours([n for n in contender_names(results) if any(n in r.us for r in results)])
+    panels = by_direction(results) or {"forward": []}
+    slots = max(sum(len(result.us) + 1 for result in group) for group in panels.values())
+    figure = Figure(figsize=(4 + 5 * len(panels), 1.6 + 0.15 * slots), layout="constrained")
+    for index, (direction, group) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(1, len(panels), index)
+        axes.set_title(f"Attention {direction} on {hardware_names(group) or 'an unnamed device'}")
+        _draw_panel(axes, group, colours)
+    handles = [Patch(facecolor=colour, label=name) for name, colour in colours.items()]
+    figure.legend(handles=handles, loc="outside lower center", ncols=4 * len(panels), frameon=False)
+    figure.savefig(path, dpi=150)
 
-    slots = sum(len(result.us) + 1 for result in results)
-    figure = Figure(figsize=(9, 1.4 + 0.16 * slots), layout="constrained")
-    axes = figure.subplots()
+
+def _colours(names: Sequence[str]) -> _Colours:
+    """A deterministic contender is a pale form of its default."""
+    peer_colours = cycle(_PEER_COLOURS)
+    families = {OURS: _OUR_COLOUR}
+    colours = {}
+    for name in names:
+        family = name.removesuffix(DETERMINISTIC_SUFFIX)
+        if family not in families:
+            families[family] = next(peer_colours)
+        colours[name] = to_rgba(families[family], 0.55 if is_deterministic(name) else 1)
+    return colours
+
+
+def _draw_panel(axes: Axes, results: Sequence[Result], colours: _Colours) -> None:
     top, centres = 0, []
     for result in results:
-        baseline_us = result.best_peer_us or result.us[OURS]
-        timed = [name for name in names if name in result.us]
+        baseline_us = result.best_peer_us or min(result.us.values())
+        timed = [name for name in colours if name in result.us]
         bars = axes.barh(
             range(top, top + len(timed)),
             [baseline_us / result.us[name] for name in timed],
@@ -38,17 +72,17 @@ def draw(results: Sequence[Result], path: Path) -> None:
         top += len(timed) + 1
 
     axes.axvline(1, color="black", linewidth=0.6, linestyle=":", zorder=0)
-    axes.set_yticks(centres, [result.id for result in results])
-    axes.set_ylim(top - 1, -1)
-    axes.margins(x=0.2)
+    axes.set_yticks(centres, [result.id.removesuffix(BACKWARD_SUFFIX) for result in results])
+    axes.set_ylim(max(top - 1, 0), -1)
+    axes.margins(x=0.35)
     axes.set_xlabel("speed relative to the best peer (longer is faster)")
-    axes.set_title(f"Attention on {hardware_names(results) or 'an unnamed device'}")
     axes.spines[["top", "right"]].set_visible(False)
-    handles = [Patch(color=colour, label=name) for name, colour in colours.items()]
-    figure.legend(handles=handles, loc="outside lower center", ncols=len(names) or 1, frameon=False)
-    figure.savefig(path, dpi=150)
 
 
 def _label(result: Result, name: str) -> str:
-    figure = result.rate(name) or f"{result.us[name]:.1f} µs"
-    return f"{result.speedup:.2f}×, {figure}" if name == OURS and result.speedup else figure
+    parts = [result.rate(name) or f"{result.us[name]:.1f} µs"]
+    if is_ours(name) and (speedup := result.speedup(name)):
+        parts.insert(0, f"{speedup:.2f}×")
+    if memory := result.extra_memory(name):
+        parts.append(f"+{memory}")
+    return ", ".join(parts)

@@ -5,7 +5,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from attentile._bench.workloads import BACKWARD_SUFFIX
+
 OURS = "attentile"
+# These contenders are shown, but are never the best peer.
+DETERMINISTIC_SUFFIX = "-deterministic"
 
 # A row with fewer FLOPs a byte than this is bound by memory, and bandwidth describes it better.
 _MEMORY_BOUND_INTENSITY = 150
@@ -19,16 +23,25 @@ class Result:
     kernel: str = ""
     flops: int = 0
     bytes: int = 0
+    # A backward pass's peak GPU memory, beyond the gradients that it returns.
+    extra_bytes: dict[str, int] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
     @property
-    def best_peer_us(self) -> float | None:
-        return min((us for name, us in self.us.items() if name != OURS), default=None)
+    def backward(self) -> bool:
+        return self.id.endswith(BACKWARD_SUFFIX)
 
     @property
-    def speedup(self) -> float | None:
-        """The best peer's time over ours."""
-        return self.best_peer_us / self.us[OURS] if self.best_peer_us and OURS in self.us else None
+    def best_peer_us(self) -> float | None:
+        peers = (name for name in self.us if not is_ours(name) and not is_deterministic(name))
+        return min((self.us[name] for name in peers), default=None)
+
+    def speedup(self, name: str) -> float | None:
+        """The best peer's time over a contender's."""
+        return self.best_peer_us / self.us[name] if self.best_peer_us and name in self.us else None
+
+    def extra_memory(self, name: str) -> str:
+        return f"{self.extra_bytes[name] / 1e6:.0f} MB" if name in self.extra_bytes else ""
 
     def rate(self, name: str) -> str:
         """A contender's throughput, in the unit that suits the row."""
@@ -42,10 +55,27 @@ class Result:
         return f"{gigaflops / 1e3:.0f} TFLOP/s"
 
 
+def is_ours(name: str) -> bool:
+    return name.removesuffix(DETERMINISTIC_SUFFIX) == OURS
+
+
+def is_deterministic(name: str) -> bool:
+    return name.endswith(DETERMINISTIC_SUFFIX)
+
+
+def by_direction(results: Sequence[Result]) -> dict[str, list[Result]]:
+    """The forward rows and the backward rows, where there are any."""
+    groups = {
+        "forward": [result for result in results if not result.backward],
+        "backward": [result for result in results if result.backward],
+    }
+    return {direction: group for direction, group in groups.items() if group}
+
+
 def contender_names(results: Sequence[Result]) -> list[str]:
-    """attentile, then every peer that was tried on some row."""
+    """Every contender that was tried on some row, ours first."""
     tried = {name for result in results for name in (*result.us, *result.failures)}
-    return [OURS, *sorted(tried - {OURS})]
+    return sorted(tried, key=lambda name: (not is_ours(name), name))
 
 
 def hardware_names(results: Sequence[Result]) -> str:

@@ -8,6 +8,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from itertools import cycle
 from typing import Protocol
 
 import torch
@@ -43,6 +44,21 @@ class CpuTimer:
         return elapsed / count
 
 
+class EventTimer:
+    """Times eager calls on a GPU, with events."""
+
+    def __init__(self, calls: Calls) -> None:
+        self._calls = cycle(calls)
+        self._seconds = _gpu_seconds(self._call_next, unmeasured=len(calls), timed=2)
+
+    def take_turn(self) -> float:
+        self._seconds = _gpu_turn(self._call_next, self._seconds)
+        return self._seconds
+
+    def _call_next(self) -> None:
+        next(self._calls)()
+
+
 class GraphTimer:
     """Times replays of a CUDA graph of the calls, with events."""
 
@@ -54,10 +70,7 @@ class GraphTimer:
             self._capture(list(calls) * math.ceil(_GRAPH_SECONDS / self._replay_seconds))
 
     def take_turn(self) -> float:
-        self._replay_seconds = self._replay(
-            unmeasured=math.ceil(_WARM_UP_SECONDS / self._replay_seconds),
-            timed=math.ceil(_TIMED_SECONDS / self._replay_seconds),
-        )
+        self._replay_seconds = _gpu_turn(self._graph.replay, self._replay_seconds)
         return self._replay_seconds / self._call_count
 
     def _capture(self, calls: Calls) -> None:
@@ -72,19 +85,28 @@ class GraphTimer:
             with torch.cuda.graph(self._graph, stream=stream):
                 for call in calls:
                     call()
-        self._replay_seconds = self._replay(unmeasured=1, timed=1)
+        self._replay_seconds = _gpu_seconds(self._graph.replay, unmeasured=1, timed=1)
 
-    def _replay(self, *, unmeasured: int, timed: int) -> float:
-        """Mean seconds a replay. All are queued at once, so the card never rests in between."""
-        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        for _ in range(unmeasured):
-            self._graph.replay()
-        start.record()
-        for _ in range(timed):
-            self._graph.replay()
-        end.record()
-        end.synchronize()
-        return float(start.elapsed_time(end)) / 1000 / timed
+
+def _gpu_seconds(step: Callable[[], object], *, unmeasured: int, timed: int) -> float:
+    """Mean seconds a step. The host does not wait in between, so the card never rests."""
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    for _ in range(unmeasured):
+        step()
+    start.record()
+    for _ in range(timed):
+        step()
+    end.record()
+    end.synchronize()
+    return float(start.elapsed_time(end)) / 1000 / timed
+
+
+def _gpu_turn(step: Callable[[], object], expected_seconds: float) -> float:
+    return _gpu_seconds(
+        step,
+        unmeasured=math.ceil(_WARM_UP_SECONDS / expected_seconds),
+        timed=math.ceil(_TIMED_SECONDS / expected_seconds),
+    )
 
 
 def median_seconds(timers: Mapping[str, Timer], rounds: int) -> dict[str, float]:

@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from importlib.resources import files
 from typing import Any
+
+BACKWARD_SUFFIX = "/backward"
 
 _FILES = {"cuda": "workloads.json", "cpu": "cpu_workloads.json"}
 
@@ -24,6 +26,7 @@ class Workload:
     value_dim: int
     causal: bool
     visible_keys: int | None = None  # A causal window's width, the query's own key included.
+    backward: bool = False
 
     @property
     def window(self) -> tuple[int, int] | None:
@@ -32,9 +35,9 @@ class Workload:
 
     @property
     def flops(self) -> int:
-        """The cost of both products, over visible pairs alone."""
+        """The cost of the products, two forward or five backward, over visible pairs alone."""
         pairs = sum(self._visible_pairs(length) for length in self.lengths)
-        return 2 * pairs * self.heads * (self.head_dim + self.value_dim)
+        return (5 if self.backward else 2) * pairs * self.heads * (self.head_dim + self.value_dim)
 
     @property
     def input_bytes(self) -> int:
@@ -43,8 +46,9 @@ class Workload:
 
     @property
     def traffic_bytes(self) -> int:
-        """Every input read once and the output written once."""
-        return self.input_bytes + self._bytes(self.heads * self.value_dim)
+        """One pass over the inputs and the output, and backward over their gradients too."""
+        forward = self.input_bytes + self._bytes(self.heads * self.value_dim)
+        return 2 * forward if self.backward else forward
 
     def _bytes(self, channels_per_token: int) -> int:
         return sum(self.lengths) * channels_per_token * (4 if self.device == "cpu" else 2)
@@ -87,9 +91,10 @@ def select_rows(patterns: Sequence[str]) -> list[Row]:
 
 
 def _parse(entry: dict[str, Any], device: str) -> Iterator[Row]:
+    row: Row
     if entry["op"] in ("dense", "varlen"):
         packed = entry["op"] == "varlen"
-        yield Workload(
+        row = Workload(
             id=entry["id"],
             device=device,
             lengths=tuple(entry["lengths"] if packed else [entry["s"]] * entry["b"]),
@@ -102,6 +107,8 @@ def _parse(entry: dict[str, Any], device: str) -> Iterator[Row]:
             visible_keys=entry.get("window"),
         )
     else:
-        yield Unimplemented(entry["id"], device)
+        row = Unimplemented(entry["id"], device)
+    yield row
     if entry.get("backward"):
-        yield Unimplemented(f"{entry['id']}/backward", device)
+        row = replace(row, id=row.id + BACKWARD_SUFFIX)
+        yield replace(row, backward=True) if isinstance(row, Workload) else row

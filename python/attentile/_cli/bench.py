@@ -10,10 +10,10 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from attentile._bench.contenders import PEERS, Contender
-from attentile._bench.results import OURS, Result, load, save
+from attentile._bench.results import Result, is_ours, load, save
 from attentile._bench.runner import run_workload
-from attentile._bench.table import results_table
-from attentile._bench.workloads import Row, Unimplemented, Workload, all_rows, select_rows
+from attentile._bench.table import results_tables
+from attentile._bench.workloads import Row, Workload, all_rows, select_rows
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -57,14 +57,15 @@ def run(arguments: Namespace, console: Console) -> int:
         console.print("None of the selected rows has a result.", style="red")
         return 1
 
-    console.print(results_table(results))
+    for table in results_tables(results):
+        console.print(table)
     if arguments.json:
         save(results, arguments.json)
     if arguments.plot:
         from attentile._bench.plot import draw  # matplotlib is optional, and slow to import.
 
         draw(results, arguments.plot)
-    return int(any(OURS in result.failures for result in results))
+    return int(any(is_ours(name) for result in results for name in result.failures))
 
 
 def _measure(
@@ -99,16 +100,15 @@ def _log(result: Result, console: Console) -> None:
 
 
 def _runnable(rows: Sequence[Row], console: Console) -> list[Workload]:
-    """The rows that can run here. The others are listed, with the reason."""
+    """The rows that can run here. The others are counted, with the reason."""
     workloads = [row for row in rows if isinstance(row, Workload)]
     runnable = [row for row in workloads if row.device == "cpu" or torch.cuda.is_available()]
     left_out = {
-        "attentile lacks the operator": [row.id for row in rows if isinstance(row, Unimplemented)],
-        "there is no GPU": [row.id for row in workloads if row not in runnable],
+        "attentile lacks the operator": len(rows) - len(workloads),
+        "there is no GPU": len(workloads) - len(runnable),
     }
-    for reason, ids in left_out.items():
-        if ids:
-            console.print(f"Not run, as {reason}: {', '.join(ids)}", style="dim")
+    if counts := [f"{count} as {reason}" for reason, count in left_out.items() if count]:
+        console.print(f"Rows not run: {', '.join(counts)}.", style="dim")
     return runnable
 
 

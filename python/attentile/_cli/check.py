@@ -10,7 +10,7 @@ from rich.text import Text
 
 import attentile
 from attentile import _library
-from attentile._reference import assert_accurate
+from attentile._reference import assert_accurate, assert_gradients_accurate
 
 _HEADS, _KV_HEADS, _QUERIES, _KEYS = 4, 2, 150, 211
 
@@ -21,6 +21,7 @@ class _Case(NamedTuple):
     head_dim: int = 64
     value_dim: int = 64
     dtype: torch.dtype = torch.bfloat16
+    backward: bool = False
 
 
 def run(arguments: Namespace, console: Console) -> int:
@@ -61,12 +62,22 @@ def _cases(backend: str, generator: torch.Generator) -> Iterator[_Case]:
     }
     yield _Case("packed sequences", {**causal, **starts})
 
+    for name, options, size in (
+        ("no mask", {}, 64),
+        ("causal, deterministic", {**causal, "deterministic": True}, 128),
+        ("window and softcap", {"window": (31, 0), "softcap": 5.0}, 64),
+        ("packed sequences", {**causal, **starts}, 128),
+    ):
+        yield _Case(f"gradients: {name}", options, size, size, backward=True)
+
 
 def _check(case: _Case, generator: torch.Generator) -> None:
     device = _library.selected_device()
     batch = () if "cu_seqlens_q" in case.options else (1,)
     q, k, v = (
-        torch.randn(*batch, *shape, generator=generator).to(device, case.dtype)
+        torch.randn(*batch, *shape, generator=generator)
+        .to(device, case.dtype)
+        .requires_grad_(case.backward)
         for shape in (
             (_QUERIES, _HEADS, case.head_dim),
             (_KEYS, _KV_HEADS, case.head_dim),
@@ -80,3 +91,7 @@ def _check(case: _Case, generator: torch.Generator) -> None:
     out, lse = attentile.attention(q, k, v, return_lse=True, **options)
     attentile.check_errors()
     assert_accurate(out, q, k, v, lse=lse, **options)
+    if case.backward:
+        d_out = torch.randn(out.shape, generator=generator).to(out)
+        gradients = dict(zip("qkv", torch.autograd.grad(out, (q, k, v), d_out), strict=True))
+        assert_gradients_accurate(gradients, d_out, q, k, v, **options)

@@ -1,0 +1,104 @@
+"""Checks of a contender's results on samples, which stay cheap at any length."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from attentile._bench.inputs import Inputs, sequence_starts
+from attentile._bench.workloads import Workload
+from attentile._reference import assert_accurate, assert_gradients_accurate
+
+_CHECKED_ROWS = 48
+# More than any kernel's tile, so that the keys' gradients are sums over several tiles.
+_CHECKED_GRADIENT_ROWS = 200
+
+
+def check_output(workload: Workload, inputs: Inputs, out: Tensor) -> None:
+    """Raises AssertionError unless `out` is finite and samples of it match the FP64 reference.
+
+    The samples are the first, middle and last rows of the first, longest and last sequences, on
+    one head each.
+    """
+    shape = (*inputs.q.shape[:-1], workload.value_dim)
+    if out.shape != shape:
+        raise AssertionError(f"the output has shape {tuple(out.shape)}, not {shape}")
+    if not out.isfinite().all():
+        raise AssertionError("the output holds NaN or infinity")
+
+    lengths, starts = workload.lengths, sequence_starts(workload)
+    q, k, v, out = (_flat(tensor) for tensor in (*inputs, out))
+    heads = (0, workload.heads // 2 - 1, workload.heads - 1)
+    for sequence, head in zip(_sampled_sequences(workload), heads, strict=True):
+        start, length = starts[sequence], lengths[sequence]
+        kv_head = head // (workload.heads // workload.kv_heads)
+        count = min(length, _CHECKED_ROWS)
+        for first in (start, start + (length - count) // 2, start + length - count):
+            rows = slice(first, first + count)
+            keys = _keys(workload, rows, start, length)
+            assert_accurate(
+                out[:, rows, head, None],
+                q[:, rows, head, None],
+                k[:, keys, kv_head, None],
+                v[:, keys, kv_head, None],
+                causal=workload.causal,
+                window=workload.window,
+            )
+
+
+def check_gradients(
+    workload: Workload,
+    inputs: Inputs,
+    d_out: Tensor,
+    backward: Callable[[Tensor], Sequence[Tensor]],
+) -> None:
+    """Raises AssertionError unless `backward` maps samples of `d_out` to the right gradients.
+
+    A key's gradient depends on every query, so each sample is a run of its own, with `d_out` zero
+    outside some rows of one group of heads. Those rows and their keys are then a small problem for
+    the FP64 reference, and every other gradient must be zero.
+    """
+    if not all(gradient.isfinite().all() for gradient in backward(d_out)):
+        raise AssertionError("a gradient holds NaN or infinity")
+
+    starts, group = sequence_starts(workload), workload.heads // workload.kv_heads
+    for halves, sequence in enumerate(_sampled_sequences(workload)):
+        start, length = starts[sequence], workload.lengths[sequence]
+        count = min(length, _CHECKED_GRADIENT_ROWS)
+        first = start + (length - count) * halves // 2
+        kv_head = (workload.kv_heads - 1) * halves // 2
+        rows = slice(first, first + count)
+        of_queries = (slice(None), rows, slice(kv_head * group, (kv_head + 1) * group))
+        of_keys = (slice(None), _keys(workload, rows, start, length), slice(kv_head, kv_head + 1))
+        parts = (of_queries, of_keys, of_keys)
+
+        sample = torch.zeros_like(d_out, memory_format=torch.contiguous_format)
+        _flat(sample)[of_queries] = _flat(d_out)[of_queries]
+        gradients = [_flat(gradient) for gradient in backward(sample)]
+        sampled = [gradient[part] for gradient, part in zip(gradients, parts, strict=True)]
+        assert_gradients_accurate(
+            dict(zip(Inputs._fields, sampled, strict=True)),
+            _flat(d_out)[of_queries],
+            *(_flat(tensor)[part] for tensor, part in zip(inputs, parts, strict=True)),
+            causal=workload.causal,
+            window=workload.window,
+        )
+        for name, whole, inside in zip(Inputs._fields, gradients, sampled, strict=True):
+            if whole.count_nonzero() != inside.count_nonzero():
+                raise AssertionError(f"d_{name} is not zero where d_out has no effect")
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """All the sequences end to end, as [1, T, H, D]."""
+    return tensor.detach().reshape(1, -1, *tensor.shape[-2:])
+
+
+def _sampled_sequences(workload: Workload) -> tuple[int, int, int]:
+    """The first, the longest and the last."""
+    lengths = workload.lengths
+    return 0, lengths.index(max(lengths)), len(lengths) - 1
+
+
+def _keys(workload: Workload, rows: slice, start: int, length: int) -> slice:
+    # Causal masks align bottom-right, so the keys have to end where the rows do.
+    return slice(start, rows.stop if workload.causal else start + length)
