@@ -45,6 +45,12 @@ inline attentile_attention_tensors attention_tensors() noexcept {
   return tensors;
 }
 
+inline attentile_attention_gradients attention_gradients() noexcept {
+  attentile_attention_gradients gradients;
+  attentile_attention_gradients_init(&gradients, sizeof(gradients));
+  return gradients;
+}
+
 // Of a contiguous [batch, tokens, heads, dim] tensor, or a packed one. The LSE's `dim` is 1.
 constexpr attentile_strides contiguous_strides(int64_t tokens, int64_t heads,
                                                int64_t dim) noexcept {
@@ -80,22 +86,11 @@ constexpr attentile_stream cuda_stream(void* stream) noexcept {
   return {stream, nullptr, nullptr, {}};
 }
 
-// Movable and immutable. Threads may share one, each with a workspace of its own.
-class Plan {
+namespace detail {
+
+// What plans of every kind share.
+class OwnedPlan {
  public:
-  explicit Plan(const attentile_attention_problem& problem) {
-    attentile_plan* plan = nullptr;
-    check(attentile_attention_plan(&problem, &plan));
-    plan_.reset(plan);
-  }
-
-  size_t workspace_bytes() const noexcept { return attentile_attention_workspace_bytes(get()); }
-
-  void run(const attentile_attention_tensors& tensors, void* workspace, size_t workspace_size,
-           const attentile_stream& stream = {}) const {
-    check(attentile_attention_run(get(), &tensors, workspace, workspace_size, &stream));
-  }
-
   std::string describe() const {
     std::string text(attentile_plan_describe(get(), nullptr, 0), '\0');
     attentile_plan_describe(get(), text.data(), text.size() + 1);
@@ -104,12 +99,54 @@ class Plan {
 
   const attentile_plan* get() const noexcept { return plan_.get(); }
 
+ protected:
+  template <class Problem>
+  OwnedPlan(attentile_status (*make)(const Problem*, attentile_plan**), const Problem& problem) {
+    attentile_plan* plan = nullptr;
+    check(make(&problem, &plan));
+    plan_.reset(plan);
+  }
+
  private:
   struct Destroy {
     void operator()(attentile_plan* plan) const noexcept { attentile_plan_destroy(plan); }
   };
 
   std::unique_ptr<attentile_plan, Destroy> plan_;
+};
+
+}  // namespace detail
+
+// Movable and immutable. Threads may share one, each with a workspace of its own.
+class Plan : public detail::OwnedPlan {
+ public:
+  explicit Plan(const attentile_attention_problem& problem)
+      : OwnedPlan(attentile_attention_plan, problem) {}
+
+  size_t workspace_bytes() const noexcept { return attentile_attention_workspace_bytes(get()); }
+
+  void run(const attentile_attention_tensors& tensors, void* workspace, size_t workspace_size,
+           const attentile_stream& stream = {}) const {
+    check(attentile_attention_run(get(), &tensors, workspace, workspace_size, &stream));
+  }
+};
+
+// The same for the backward pass, which takes the forward's problem and tensors.
+class GradientPlan : public detail::OwnedPlan {
+ public:
+  explicit GradientPlan(const attentile_attention_problem& problem)
+      : OwnedPlan(attentile_attention_backward_plan, problem) {}
+
+  size_t workspace_bytes() const noexcept {
+    return attentile_attention_backward_workspace_bytes(get());
+  }
+
+  void run(const attentile_attention_tensors& tensors,
+           const attentile_attention_gradients& gradients, void* workspace, size_t workspace_size,
+           const attentile_stream& stream = {}) const {
+    check(attentile_attention_backward_run(get(), &tensors, &gradients, workspace, workspace_size,
+                                           &stream));
+  }
 };
 
 }  // namespace attentile

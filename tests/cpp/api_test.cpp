@@ -64,9 +64,12 @@ TEST(CApi, RefusesStructsOfUnknownSizes) {
 // Programs built against the first release pass these sizes for ever.
 TEST(CApi, TakesTheFirstReleasesStructs) {
   Call call(small_problem());
-  call.problem.struct_size = 192;
-  call.tensors.struct_size = 344;
+  call.problem.struct_size = 208;
+  call.tensors.struct_size = 352;
+  Backward backward(call);
+  backward.gradients.struct_size = 240;
   EXPECT_EQ(try_run(call.problem, call.tensors), ATTENTILE_SUCCESS);
+  EXPECT_EQ(try_run(call.problem, call.tensors, backward.gradients), ATTENTILE_SUCCESS);
 }
 
 TEST(CApi, SurvivesNullPointers) {
@@ -85,6 +88,7 @@ TEST(CApi, SurvivesNullPointers) {
   EXPECT_EQ(attentile_plan_describe(nullptr, nullptr, 0), 0U);
   attentile_attention_problem_init(nullptr, sizeof(Problem));
   attentile_attention_tensors_init(nullptr, sizeof(Tensors));
+  attentile_attention_gradients_init(nullptr, sizeof(Gradients));
   attentile_plan_destroy(nullptr);
 }
 

@@ -9,32 +9,10 @@
 #include <vector>
 
 #include "support.h"
+#include "targets.h"
 
 namespace attentile::test {
 namespace {
-
-struct Target {
-  const char* name;
-  attentile_backend backend;
-  const char* instruction_set;
-};
-
-void PrintTo(const Target& target, std::ostream* stream) { *stream << target.name; }
-
-std::vector<Target> built_targets() {
-  std::vector<Target> targets{{"cpu", ATTENTILE_BACKEND_CPU, ""},
-                              {"cpu_baseline", ATTENTILE_BACKEND_CPU, "baseline"}};
-  if (is_built("emulated-hopper")) {
-    targets.push_back({"emulated_hopper", ATTENTILE_BACKEND_EMULATED_HOPPER, ""});
-  }
-  return targets;
-}
-
-class Backend : public testing::TestWithParam<Target> {
- protected:
-  ScopedVariable instruction_set{"ATTENTILE_CPU_ISA", GetParam().instruction_set};
-  Problem problem = small_problem(GetParam().backend);
-};
 
 INSTANTIATE_TEST_SUITE_P(, Backend, testing::ValuesIn(built_targets()),
                          testing::PrintToStringParamName());
@@ -192,6 +170,34 @@ TEST_P(Backend, TakesNegativeAndZeroScales) {
   }
 }
 
+// The scale over such a cap is too large for FP32.
+TEST_P(Backend, TakesZeroScoresUnderATinySoftcap) {
+  problem.softcap = 1e-40F;
+  Call call(problem);
+  call.q.fill(0);
+  EXPECT_TRUE(matches_reference(call));
+}
+
+TEST_P(Backend, DropsThePatternsWeightsAndLeavesTheLseAlone) {
+  problem.causal = 1;
+  problem.dropout = 0.3F;
+  for (const int64_t queries : {1, 3, 37, 200}) {
+    problem.q_tokens = queries;
+    Call call(problem);
+    EXPECT_TRUE(matches_reference(call)) << queries << " queries";
+  }
+}
+
+TEST_P(Backend, ReadsTheDropoutSeedOnEachRun) {
+  problem.dropout = 0.3F;
+  const Plan plan(problem);
+  Call call(problem);
+  const Bytes first = call.run(plan);
+  EXPECT_EQ(call.run(plan), first);
+  call.dropout_seed ^= uint64_t{1} << 63U;
+  EXPECT_NE(call.run(plan), first);
+}
+
 TEST_P(Backend, TakesMasksOfMinusInfinityAndOfTheLowestFloat) {
   problem.mask_dtype = ATTENTILE_DTYPE_FP32;
   problem.mask_tokens = problem.q_tokens;
@@ -263,6 +269,40 @@ TEST_P(Backend, ReachesBeyond32BitOffsets) {
   EXPECT_EQ(std::memcmp(slot, call.out.memory.data(), bytes), 0);
   EXPECT_EQ(std::memcmp(slot + 2 * kStride, call.out.memory.data() + bytes, bytes), 0);
   munmap(memory, kBytes);
+}
+
+// Runs bad offsets, and expects the results of sound ones that keep only the first sequence.
+void expect_only_first_sequence(const std::vector<int32_t>& offsets, int64_t tokens) {
+  Problem problem = small_problem(ATTENTILE_BACKEND_EMULATED_HOPPER);
+  problem.batch = std::ssize(offsets) - 1;
+  problem.q_tokens = tokens;
+  problem.k_tokens = 5;
+  problem.optional_inputs = ATTENTILE_INPUT_CU_SEQLENS_Q;
+  std::vector<int32_t> sound(offsets.size(), offsets[1]);
+  sound[0] = offsets[0];
+  Call call(problem);
+  uint32_t flag = 0;
+  call.tensors.error_flag = &flag;
+  call.tensors.cu_seqlens_q = sound.data();
+  ASSERT_TRUE(matches_reference(call));
+  const Bytes expected = call.run();
+  ASSERT_EQ(flag, 0);
+  call.tensors.cu_seqlens_q = offsets.data();
+  EXPECT_EQ(call.run(), expected);
+  EXPECT_EQ(flag, ATTENTILE_BAD_CU_SEQLENS_Q);
+}
+
+TEST(Hopper, LeavesOutASequenceThatLiesOverAnEarlierOne) {
+  if (!is_built("emulated-hopper")) GTEST_SKIP() << "this build lacks the emulator";
+  expect_only_first_sequence({0, 100, 50, 150}, 150);
+}
+
+// Together these sequences have far more rows than q.
+TEST(Hopper, ComputesZigzagOffsetsOnce) {
+  if (!is_built("emulated-hopper")) GTEST_SKIP() << "this build lacks the emulator";
+  std::vector<int32_t> offsets(600);
+  for (size_t index = 1; index < offsets.size(); index += 2) offsets[index] = 300;
+  expect_only_first_sequence(offsets, 300);
 }
 
 }  // namespace

@@ -37,6 +37,7 @@ struct Case {
     AttentionProblem validated = given;
     EXPECT_TRUE(validate_problem(validated).ok());
     band = Band(validated);
+    transposed_band = Band::transposed(validated);
   }
 
   int64_t pick(std::initializer_list<int64_t> choices) {
@@ -61,6 +62,7 @@ struct Case {
   AttentionProblem given{};
   Sequence sequence{};
   Band band;
+  Band transposed_band;
 };
 
 TEST(Band, FollowsTheDefinition) {
@@ -101,6 +103,52 @@ TEST(Band, BoundsTheKeysOfARangeOfQueries) {
         viewers += c.sees(query, key);
       ASSERT_TRUE(viewers == 0 || any.contains(key)) << "seed " << seed;
       ASSERT_EQ(all.contains(key), viewers == queries.size()) << "seed " << seed;
+    }
+  }
+}
+
+TEST(TransposedBand, GivesTheQueriesThatSeeAKey) {
+  for (unsigned seed = 0; seed < 50'000; ++seed) {
+    const Case c(seed, {0, 1, 2, 8, 13});
+    for (int32_t key = 0; key < c.sequence.keys; ++key) {
+      const Range queries = c.transposed_band.keys_of(transposed(c.sequence), key);
+      ASSERT_TRUE((Range{0, c.sequence.queries}.covers(queries))) << "seed " << seed;
+      for (int32_t query = 0; query < c.sequence.queries; ++query) {
+        ASSERT_EQ(queries.contains(query), c.band.keys_of(c.sequence, query).contains(key))
+            << "seed " << seed;
+        ASSERT_EQ(c.transposed_band.position(transposed(c.sequence), key) - query,
+                  key - c.band.position(c.sequence, query))
+            << "seed " << seed;
+      }
+    }
+  }
+}
+
+TEST(TransposedBand, AgreesWithTheBandAtTheLongestLengths) {
+  for (unsigned seed = 0; seed < 200'000; ++seed) {
+    Case c(seed, {1, 9, kLongest / 2, kLongest});
+    const int32_t key = c.pick({0, c.sequence.keys / 2, c.sequence.keys - 1});
+    const Range queries = c.transposed_band.keys_of(transposed(c.sequence), key);
+    for (const int32_t query : {0, queries.begin - 1, queries.begin, queries.end - 1, queries.end,
+                                c.sequence.queries / 2, c.sequence.queries - 1}) {
+      const bool sees = Range{0, c.sequence.queries}.contains(query) &&
+                        c.band.keys_of(c.sequence, query).contains(key);
+      ASSERT_EQ(queries.contains(query), sees) << "seed " << seed << ", query " << query;
+    }
+  }
+}
+
+TEST(TransposedBand, BoundsTheQueriesOfARangeOfKeys) {
+  for (unsigned seed = 0; seed < 50'000; ++seed) {
+    Case c(seed, {4, 8, 13});
+    const auto begin = static_cast<int32_t>(c.pick({0, 1, 3}));
+    const Range keys{begin, static_cast<int32_t>(c.pick({begin + 1, c.sequence.keys}))};
+    const Range any = c.transposed_band.keys_of_any(transposed(c.sequence), keys);
+    const Range all = c.transposed_band.keys_of_all(transposed(c.sequence), keys);
+    for (int32_t query = 0; query < c.sequence.queries; ++query) {
+      const int32_t seen = c.band.keys_of(c.sequence, query).intersect(keys).size();
+      ASSERT_TRUE(seen == 0 || any.contains(query)) << "seed " << seed;
+      ASSERT_EQ(all.contains(query), seen == keys.size()) << "seed " << seed;
     }
   }
 }

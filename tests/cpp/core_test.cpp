@@ -32,6 +32,16 @@ TEST(Divisor, DividesExactlyAroundMultiples) {
   EXPECT_EQ(Divisor().quotient(INT32_MAX), INT32_MAX);
 }
 
+TEST(Divisor, TakesFloorRemaindersOfEitherSign) {
+  for (const int32_t value : {1, 2, 3, 7, 64, 4999, kTokenLimit - 1, kTokenLimit, INT32_MAX}) {
+    for (const int32_t dividend : {INT32_MIN, INT32_MIN + 1, -value - 1, -value, 1 - value, -1, 0,
+                                   1, value - 1, value, INT32_MAX}) {
+      const int64_t expected = (int64_t{dividend} % value + value) % value;
+      ASSERT_EQ(Divisor(value).floor_remainder(dividend), expected) << dividend << " mod " << value;
+    }
+  }
+}
+
 TEST(RowTiling, CoversEveryRowOnce) {
   for (const int32_t group : {1, 2, 3, 7, 8, 71, 128, 131, 256}) {
     for (const int32_t queries : {0, 1, 17, 128, 300}) {

@@ -4,9 +4,9 @@
 #include <atomic>
 #include <cstdlib>
 #include <new>
-#include <random>
 #include <vector>
 
+#include "random_mix.h"
 #include "support.h"
 
 namespace {
@@ -55,72 +55,34 @@ TEST_P(InstructionSet, TakesEveryHeadSize) {
   }
 }
 
-// Row counts are chosen to reach every width of strip, and more than one tile.
+TEST_P(InstructionSet, DifferentiatesEveryHeadSize) {
+  problem.batch = problem.q_heads = 1;
+  problem.q_tokens = 3;
+  problem.k_tokens = 11;
+  for (problem.head_dim = 1; problem.head_dim <= 256; ++problem.head_dim) {
+    problem.value_dim = 257 - problem.head_dim;
+    problem.dtype = static_cast<attentile_dtype>(1 + problem.head_dim % 3);
+    Call call(problem);
+    Backward backward(call);
+    call.run();
+    ASSERT_TRUE(matches_reference(backward)) << problem.head_dim;
+  }
+}
+
 TEST_P(InstructionSet, TakesRandomMixesOfOptions) {
   for (unsigned seed = 0; seed < 300; ++seed) {
-    std::mt19937 random(seed);
-    const auto pick = [&](std::initializer_list<int64_t> choices) {
-      return choices.begin()[random() % choices.size()];
-    };
-    const auto sometimes = [&] { return random() % 3 == 0; };
-    problem = small_problem();
-    problem.dtype = sometimes() ? static_cast<attentile_dtype>(pick({1, 2})) : ATTENTILE_DTYPE_FP32;
-    problem.q_tokens = pick({1, 1, 2, 3, 5, 8, 13, 24, 33, 50, 200});
-    problem.k_tokens = pick({1, 15, 64, 65, 140});
-    problem.k_heads = pick({1, 2});
-    problem.q_heads = problem.k_heads * pick({1, 1, 2, 5});
-    problem.head_dim = pick({3, 16});
-    problem.value_dim = pick({5, 24});
-    problem.causal = sometimes();
-    problem.align = static_cast<attentile_align>(sometimes());
-    problem.window_left = pick({-1, -1, -1, 0, 9, 70});
-    problem.window_right = pick({-1, -1, -1, 0, 9, 70});
-    problem.chunk = pick({0, 0, 0, 7, 90});
-    problem.q_offset = pick({0, -5, 11});
-    problem.k_offset = pick({0, -3, 8});
-    problem.softcap = pick({0, 0, 1, 50});
-    Call call(problem);
-
-    const auto add = [&](uint32_t input) {
-      if (sometimes()) call.problem.optional_inputs |= input;
-      return has_input(call.problem, input);
-    };
-    const std::vector<int32_t> queries{static_cast<int32_t>(problem.q_tokens / 2), 1};
-    const std::vector<int32_t> keys{1, static_cast<int32_t>(problem.k_tokens - 1)};
-    std::vector<float> per_head(2 * problem.q_heads);
-    for (float& value : per_head) value = pick({1, 3, 7}) / 100.0F;
-    std::vector<float> bias(2 * problem.k_tokens);
-    for (float& value : bias) value = random() % 8 == 0 ? -kInfinity : pick({-1, 0, 2});
-    Bytes visible(2 * problem.q_tokens * problem.q_heads * problem.k_tokens);
-    const int64_t percent = pick({0, 2, 70, 100});
-    for (uint8_t& value : visible) value = static_cast<int64_t>(random() % 100) < percent ? 255 : 0;
-
-    Tensors& tensors = call.tensors;
-    const attentile_strides per_key{problem.k_tokens, 0, 0};
-    if (add(ATTENTILE_INPUT_SEQLENS_Q)) tensors.seqlens_q = queries.data();
-    if (add(ATTENTILE_INPUT_SEQLENS_K)) tensors.seqlens_k = keys.data();
-    if (add(ATTENTILE_INPUT_SINKS)) tensors.sinks = per_head.data();
-    if (add(ATTENTILE_INPUT_ALIBI_SLOPES)) {
-      tensors.alibi_slopes = {per_head.data(), {pick({0, problem.q_heads}), 0, 0}};
-    }
-    if (add(ATTENTILE_INPUT_KEY_BIAS)) tensors.key_bias = {bias.data(), per_key};
-    if (add(ATTENTILE_INPUT_KEY_MASK)) tensors.key_mask = {visible.data(), per_key};
-
-    Tensor added(problem.dtype, 2, problem.q_tokens, problem.q_heads, problem.k_tokens);
-    if (sometimes()) {
-      added.randomise(seed);
-      for (int64_t i = 0; i < added.size; ++i) {
-        if (visible[i] == 0) added.set(i, -kInfinity);
-      }
-      const bool is_boolean = pick({0, 1}) != 0;
-      call.problem.mask_dtype = is_boolean ? ATTENTILE_DTYPE_BOOL : problem.dtype;
-      call.problem.mask_batch = pick({1, 2});
-      call.problem.mask_tokens = pick({1, problem.q_tokens});
-      call.problem.mask_heads = pick({1, problem.q_heads});
-      tensors.mask = {is_boolean ? visible.data() : added.memory.data(), added.strides};
-    }
-    ASSERT_TRUE(matches_reference(call)) << "seed " << seed;
+    ASSERT_TRUE(random_mix_matches_reference(ATTENTILE_BACKEND_CPU, seed)) << "seed " << seed;
   }
+}
+
+TEST_P(InstructionSet, CancelsExactlyWhereOneKeyHasAllTheWeight) {
+  problem.dtype = ATTENTILE_DTYPE_FP32;
+  problem.k_tokens = 1;
+  Call call(problem);
+  Backward backward(call);
+  call.run();
+  backward.run();
+  for (int64_t i = 0; i < backward.d_q.size; ++i) ASSERT_EQ(backward.d_q.get(i), 0) << i;
 }
 
 TEST_P(InstructionSet, StaysAccurateOverManyKeys) {
@@ -153,7 +115,9 @@ TEST(Cpu, SplitsAGroupOfMoreHeadsThanATileHasRows) {
   problem.q_heads = 250;
   problem.k_tokens = 9;
   Call call(problem);
+  Backward backward(call);
   EXPECT_TRUE(matches_reference(call));
+  EXPECT_TRUE(matches_reference(backward));
 }
 
 TEST(Cpu, GivesTheSameBitsOnAnyNumberOfThreads) {
@@ -166,6 +130,28 @@ TEST(Cpu, GivesTheSameBitsOnAnyNumberOfThreads) {
   for (const int32_t threads : {2, 3, 64}) {
     call.problem.cpu_threads = threads;
     EXPECT_EQ(call.run(), alone) << threads << " threads";
+  }
+}
+
+TEST(Cpu, GivesTheSameGradientsOnAnyNumberOfThreads) {
+  Problem problem = small_problem();
+  problem.dtype = problem.mask_dtype = ATTENTILE_DTYPE_FP32;
+  problem.q_tokens = 200;
+  problem.k_tokens = 1100;
+  problem.k_heads = 2;
+  problem.head_dim = problem.value_dim = 8;
+  problem.optional_inputs = ATTENTILE_INPUT_SINKS | ATTENTILE_INPUT_KEY_BIAS;
+  problem.optional_gradients =
+      ATTENTILE_GRADIENT_SINKS | ATTENTILE_GRADIENT_KEY_BIAS | ATTENTILE_GRADIENT_MASK;
+  Call call(problem);
+  const std::vector<float> zeros(problem.k_tokens);
+  call.tensors.mask.data = call.tensors.key_bias.data = call.tensors.sinks = zeros.data();
+  Backward backward(call);
+  call.run();
+  const Bytes alone = backward.run();
+  for (const int32_t threads : {2, 3, 16}) {
+    call.problem.cpu_threads = threads;
+    EXPECT_EQ(backward.run(), alone) << threads << " threads";
   }
 }
 
@@ -190,6 +176,14 @@ TEST(Cpu, KeepsToItsThreadsAndAllocatesNothing) {
            {nullptr, backwards, &tasks, {}});
   EXPECT_EQ(allocations, before);
   EXPECT_EQ(tasks, 3);
+
+  const Backward backward(call);
+  const GradientPlan gradient_plan(problem);
+  Buffer gradient_workspace(gradient_plan.workspace_bytes());
+  before = allocations;
+  gradient_plan.run(call.tensors, backward.gradients, gradient_workspace.data(),
+                    gradient_plan.workspace_bytes(), {nullptr, backwards, &tasks, {}});
+  EXPECT_EQ(allocations, before);
 }
 
 TEST(Cpu, NeedsNoMoreWorkspaceForLongerSequences) {
@@ -198,6 +192,20 @@ TEST(Cpu, NeedsNoMoreWorkspaceForLongerSequences) {
   const size_t bytes = Plan(problem).workspace_bytes();
   problem.q_tokens = problem.k_tokens = 1'000'000'000;
   EXPECT_EQ(Plan(problem).workspace_bytes(), bytes);
+}
+
+TEST(Cpu, NeedsOneFloatOfWorkspaceForEachRowThatItDifferentiates) {
+  Problem problem = small_problem();
+  const size_t bytes = GradientPlan(problem).workspace_bytes();
+  problem.q_tokens += 1000;
+  problem.k_tokens += 1000;
+  EXPECT_EQ(GradientPlan(problem).workspace_bytes() - bytes,
+            1000 * problem.batch * problem.q_heads * sizeof(float));
+
+  problem.batch = problem.q_tokens = problem.q_heads = 1 << 29;
+  attentile_plan* plan = nullptr;
+  EXPECT_TRUE(failed_with(attentile_attention_backward_plan(&problem, &plan), ATTENTILE_UNSUPPORTED,
+                          "the backward pass takes at most 2^60"));
 }
 
 // Multiplying the hidden values by zero would spread their NaN.

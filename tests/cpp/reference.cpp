@@ -1,8 +1,10 @@
-// Attention as its definition reads, one row at a time in FP64.
+// Attention and its gradients as their definitions read, one row at a time in FP64.
 #include <cmath>
 #include <cstdint>
+#include <tuple>
 #include <vector>
 
+#include "core/dropout.h"
 #include "support.h"
 #include "visibility.h"
 
@@ -21,12 +23,29 @@ Span span_of(const int32_t* starts, const int32_t* used, int64_t tokens, int64_t
   return span;
 }
 
+// One key of a row.
+struct Entry {
+  double logit = -kInfinity;
+  double cap_slope = 1;  // the softcap's derivative
+  double weight = 0;
+  double dropout = 1;  // the factor on the weight
+};
+
+struct Place {
+  int64_t batch;
+  Span queries;
+  Span keys;
+  int64_t query;
+  int64_t head;
+};
+
 struct Row {
   explicit Row(int64_t channels) : output(channels), magnitude(channels) {}
 
   std::vector<double> output;
   std::vector<double> magnitude;  // the sum of each output's absolute terms
   double lse = -kInfinity;
+  std::vector<Entry> entries;
 };
 
 template <class Element>
@@ -48,16 +67,30 @@ double mask_term(const Call& call, int64_t batch, int64_t query, int64_t head, i
   });
 }
 
-Row reference_row(const Call& call, int64_t batch, Span queries, Span keys, int64_t query,
-                  int64_t head) {
+double scale_of(const Problem& problem) {
+  return problem.has_scale != 0 ? problem.scale : 1 / std::sqrt(problem.head_dim);
+}
+
+double dropout_factor(const Call& call, const Place& place, int64_t key) {
+  const double rate = call.problem.dropout;
+  if (rate == 0) return 1;
+  const DropoutPattern pattern(call.dropout_seed, place.batch, place.head);
+  const uint32_t draw =
+      DropoutPattern::draw(pattern.of_query<uint32_t>(place.query), pattern.of_key<uint32_t>(key));
+  return draw < std::floor(rate * 0x1p32) ? 0 : 1 / (1 - rate);
+}
+
+Row reference_row(const Call& call, const Place& place) {
+  const auto [batch, queries, keys, query, head] = place;
   const Problem& problem = call.problem;
   const Tensors& tensors = call.tensors;
   const int64_t key_head = head / (problem.q_heads / problem.k_heads);
   const int64_t position = query_position(problem, queries.length, keys.length, query);
-  const double scale = problem.has_scale != 0 ? problem.scale : 1 / std::sqrt(problem.head_dim);
+  const double scale = scale_of(problem);
   const double sink = tensors.sinks != nullptr ? tensors.sinks[head] : -kInfinity;
 
-  std::vector<double> logits(keys.length, -kInfinity);
+  Row row(problem.value_dim);
+  row.entries.resize(keys.length);
   double highest = sink;
   for (int64_t key = 0; key < keys.length; ++key) {
     const int64_t token = keys.first + key;
@@ -69,24 +102,31 @@ Row reference_row(const Call& call, int64_t batch, Span queries, Span keys, int6
       logit += scale * call.q.get(offset_of(call.q.strides, 0, queries.first + query, head) + i) *
                call.k.get(offset_of(call.k.strides, 0, token, key_head) + i);
     }
-    if (problem.softcap > 0) logit = problem.softcap * std::tanh(logit / problem.softcap);
+    Entry& entry = row.entries[key];
+    if (problem.softcap > 0) {
+      const double tanh = std::tanh(logit / problem.softcap);
+      logit = problem.softcap * tanh;
+      entry.cap_slope = 1 - tanh * tanh;
+    }
     if (const attentile_input& slopes = tensors.alibi_slopes; slopes.data != nullptr) {
       const double slope = element<float>(slopes, batch * slopes.strides.batch + head);
       logit -= slope * std::abs(position - key - problem.k_offset);
     }
     if (tensors.key_bias.data != nullptr) logit += element<float>(tensors.key_bias, token);
-    logits[key] = logit + mask_term(call, batch, query, head, key);
-    highest = std::max(highest, logits[key]);
+    entry.logit = logit + mask_term(call, batch, query, head, key);
+    highest = std::max(highest, entry.logit);
   }
 
-  Row row(problem.value_dim);
   if (highest == -kInfinity) return row;
   double total = std::exp(sink - highest);
-  for (const double logit : logits) total += std::exp(logit - highest);
+  for (const Entry& entry : row.entries) total += std::exp(entry.logit - highest);
   row.lse = highest + std::log(total);
   for (int64_t key = 0; key < keys.length; ++key) {
-    if (logits[key] == -kInfinity) continue;
-    const double weight = std::exp(logits[key] - highest) / total;
+    Entry& entry = row.entries[key];
+    if (entry.logit == -kInfinity) continue;
+    entry.weight = std::exp(entry.logit - highest) / total;
+    entry.dropout = dropout_factor(call, place, key);
+    const double weight = entry.weight * entry.dropout;
     for (int64_t i = 0; i < problem.value_dim; ++i) {
       const double value = call.v.get(offset_of(call.v.strides, 0, keys.first + key, key_head) + i);
       row.output[i] += weight * value;
@@ -96,20 +136,27 @@ Row reference_row(const Call& call, int64_t batch, Span queries, Span keys, int6
   return row;
 }
 
-std::vector<Row> reference(const Call& call) {
+// Calls visit(index, place) for each row in use. `index` counts all rows, in memory's order.
+template <class Visit>
+void for_each_row(const Call& call, const Visit& visit) {
   const Problem& problem = call.problem;
   const Tensors& tensors = call.tensors;
-  std::vector<Row> rows(call.lse.size, Row(problem.value_dim));
   for (int64_t batch = 0; batch < problem.batch; ++batch) {
     const Span queries = span_of(tensors.cu_seqlens_q, tensors.seqlens_q, problem.q_tokens, batch);
     const Span keys = span_of(tensors.cu_seqlens_k, tensors.seqlens_k, problem.k_tokens, batch);
     for (int64_t query = 0; query < queries.length; ++query) {
       for (int64_t head = 0; head < problem.q_heads; ++head) {
-        rows[(queries.first + query) * problem.q_heads + head] =
-            reference_row(call, batch, queries, keys, query, head);
+        visit((queries.first + query) * problem.q_heads + head,
+              Place{batch, queries, keys, query, head});
       }
     }
   }
+}
+
+std::vector<Row> reference(const Call& call) {
+  std::vector<Row> rows(call.lse.size, Row(call.problem.value_dim));
+  for_each_row(
+      call, [&](int64_t index, const Place& place) { rows[index] = reference_row(call, place); });
   return rows;
 }
 
@@ -123,7 +170,130 @@ bool is_near(double actual, double expected, double tolerance) {
   return std::isinf(expected) ? actual == expected : std::abs(actual - expected) <= tolerance;
 }
 
+// A gradient, and a bound on each element's rounding error. That is 0 where it has no terms.
+struct Sums {
+  explicit Sums(const Tensor& shape) : values(shape.size), errors(shape.size) {}
+
+  void add(int64_t index, double term, double error) {
+    values[index] += term;
+    errors[index] += error;
+  }
+
+  std::vector<double> values;
+  std::vector<double> errors;
+};
+
+class ReferenceGradients {
+ public:
+  explicit ReferenceGradients(const Backward& backward)
+      : d_q(backward.d_q),
+        d_k(backward.d_k),
+        d_v(backward.d_v),
+        d_sinks(backward.d_sinks),
+        d_key_bias(backward.d_key_bias),
+        d_mask(backward.d_mask),
+        backward_(backward) {
+    for_each_row(backward.call, [&](int64_t index, const Place& place) { add_row(index, place); });
+  }
+
+  Sums d_q, d_k, d_v, d_sinks, d_key_bias, d_mask;
+
+ private:
+  // A sum that back ends take in FP32, whatever the tensors' type.
+  struct Dot {
+    double value = 0;
+    double error = 0;
+
+    void add(double term) {
+      value += term;
+      error += relative_tolerance(ATTENTILE_DTYPE_FP32) * std::abs(term);
+    }
+  };
+
+  Dot times_d_out(int64_t row, const Tensor& tensor, int64_t tensor_row) const {
+    const int64_t channels = backward_.call.problem.value_dim;
+    Dot dot;
+    for (int64_t i = 0; i < channels; ++i) {
+      dot.add(double{backward_.d_out.get(row * channels + i)} *
+              tensor.get(tensor_row * channels + i));
+    }
+    return dot;
+  }
+
+  // Adds a multiple of a row of `source` to a row of `sums`.
+  static void add_multiple(Sums& sums, int64_t row, const Tensor& source, int64_t source_row,
+                           double factor, double error) {
+    const int64_t channels = source.strides.head;
+    for (int64_t i = 0; i < channels; ++i) {
+      const double value = source.get(source_row * channels + i);
+      sums.add(row * channels + i, factor * value, error * std::abs(value));
+    }
+  }
+
+  // The stored output is an input here, so its rounding is no error of the backward pass.
+  void add_row(int64_t index, const Place& place) {
+    const Call& call = backward_.call;
+    const Problem& problem = call.problem;
+    const Row row = reference_row(call, place);
+    if (row.lse == -kInfinity) return;
+    const double rounding = relative_tolerance(problem.dtype);
+    const double scale = scale_of(problem);
+    Dot delta = times_d_out(index, call.out, index);
+    if (backward_.gradients.d_lse.data != nullptr) delta.add(-backward_.d_lse.get(index));
+    if (!d_sinks.values.empty()) {
+      const double weight = std::exp(call.tensors.sinks[place.head] - row.lse);
+      d_sinks.add(place.head, -weight * delta.value,
+                  weight * (rounding * std::abs(delta.value) + delta.error));
+    }
+
+    const int64_t key_head = place.head / (problem.q_heads / problem.k_heads);
+    const int64_t mask_row =
+        offset_of(backward_.d_mask.strides, place.batch % problem.mask_batch,
+                  place.query % problem.mask_tokens, place.head % problem.mask_heads);
+    for (int64_t key = 0; key < place.keys.length; ++key) {
+      const Entry& entry = row.entries[key];
+      if (entry.logit == -kInfinity) continue;
+      const int64_t token = place.keys.first + key;
+      const int64_t key_row = token * problem.k_heads + key_head;
+      const Dot d_weight = times_d_out(index, call.v, key_row);
+      const double kept = entry.weight * entry.dropout;
+      const double d_logit = kept * d_weight.value - entry.weight * delta.value;
+      const double error =
+          rounding * std::abs(d_logit) + kept * d_weight.error + entry.weight * delta.error;
+      const double d_dot = d_logit * entry.cap_slope * scale;
+      add_multiple(d_q, index, call.k, key_row, d_dot, error * std::abs(scale));
+      add_multiple(d_k, key_row, call.q, index, d_dot, error * std::abs(scale));
+      add_multiple(d_v, key_row, backward_.d_out, index, kept, rounding * kept);
+      if (!d_key_bias.values.empty()) d_key_bias.add(token, d_logit, error);
+      if (!d_mask.values.empty()) d_mask.add(mask_row + key, d_logit, error);
+    }
+  }
+
+  const Backward& backward_;
+};
+
 }  // namespace
+
+testing::AssertionResult matches_reference(Backward& backward) {
+  backward.run();
+  const ReferenceGradients expected(backward);
+  for (const auto& [name, tensor, sums] :
+       {std::tuple{"d_q", &backward.d_q, &expected.d_q},
+        {"d_k", &backward.d_k, &expected.d_k},
+        {"d_v", &backward.d_v, &expected.d_v},
+        {"d_sinks", &backward.d_sinks, &expected.d_sinks},
+        {"d_key_bias", &backward.d_key_bias, &expected.d_key_bias},
+        {"d_mask", &backward.d_mask, &expected.d_mask}}) {
+    if (tensor->size == 0) continue;
+    const double tolerance = std::ranges::max(sums->errors);
+    for (int64_t i = 0; i < tensor->size; ++i) {
+      if (is_near(tensor->get(i), sums->values[i], sums->errors[i] == 0 ? 0 : tolerance)) continue;
+      return testing::AssertionFailure() << name << "[" << i << "] is " << tensor->get(i)
+                                         << ", not " << sums->values[i] << " within " << tolerance;
+    }
+  }
+  return testing::AssertionSuccess();
+}
 
 testing::AssertionResult matches_reference(Call& call) {
   call.run();

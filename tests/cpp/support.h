@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <cstdlib>
 #include <optional>
@@ -18,6 +19,7 @@ namespace attentile::test {
 
 using Problem = attentile_attention_problem;
 using Tensors = attentile_attention_tensors;
+using Gradients = attentile_attention_gradients;
 using Bytes = std::vector<uint8_t>;
 
 // Memory between two runs of guard bytes.
@@ -61,6 +63,9 @@ struct Tensor {
       reinterpret_cast<Element*>(memory.data())[index] = cpu::from_float<Element>(value);
     });
   }
+
+  attentile_input input() const { return {memory.data(), strides}; }
+  attentile_output output() { return {memory.data(), strides}; }
 
   void fill(float value) {
     for (int64_t index = 0; index < size; ++index) set(index, value);
@@ -113,6 +118,7 @@ struct Call {
     tensors.v = {v.memory.data(), v.strides};
     tensors.out = {out.memory.data(), out.strides};
     tensors.lse = {lse.memory.data(), lse.strides};
+    if (problem.dropout > 0) tensors.dropout_seed = &dropout_seed;
   }
   Call(const Call&) = delete;
 
@@ -137,11 +143,70 @@ struct Call {
 
   Problem problem;
   Tensor q, k, v, out, lse;
+  uint64_t dropout_seed = 0x0123456789ABCDEF;
   Tensors tensors = attention_tensors();
+};
+
+// A random d_out for a call, and room for each gradient that its problem asks for. Tests may add
+// `d_lse`, which is random too, to `gradients`.
+struct Backward {
+  static constexpr attentile_dtype kFp32 = ATTENTILE_DTYPE_FP32;
+
+  explicit Backward(Call& given)
+      : call(given),
+        d_out(call.out),
+        d_lse(call.lse),
+        d_q(call.q),
+        d_k(call.k),
+        d_v(call.v),
+        d_sinks(kFp32, if_wanted(ATTENTILE_GRADIENT_SINKS, 1), 1, 1, call.problem.q_heads),
+        d_key_bias(kFp32, if_wanted(ATTENTILE_GRADIENT_KEY_BIAS, call.k_slabs()),
+                   call.problem.k_tokens, 1, 1),
+        d_mask(kFp32, if_wanted(ATTENTILE_GRADIENT_MASK, call.problem.mask_batch),
+               call.problem.mask_tokens, call.problem.mask_heads, call.problem.k_tokens) {
+    d_out.randomise(5);
+    d_lse.randomise(6);
+    gradients.d_out = d_out.input();
+    gradients.d_q = d_q.output();
+    gradients.d_k = d_k.output();
+    gradients.d_v = d_v.output();
+    if (d_sinks.size > 0) gradients.d_sinks = reinterpret_cast<float*>(d_sinks.memory.data());
+    if (d_key_bias.size > 0) gradients.d_key_bias = d_key_bias.output();
+    if (d_mask.size > 0) gradients.d_mask = d_mask.output();
+  }
+  Backward(const Backward&) = delete;
+
+  int64_t if_wanted(uint32_t gradient, int64_t extent) const {
+    return wants_gradient(call.problem, gradient) ? extent : 0;
+  }
+
+  std::array<Tensor*, 6> results() { return {&d_q, &d_k, &d_v, &d_sinks, &d_key_bias, &d_mask}; }
+
+  // Follows a run of the call. Returns the bits of all gradients.
+  Bytes run(uint8_t workspace_fill = 0xFF) {
+    const GradientPlan plan(call.problem);
+    Buffer workspace(plan.workspace_bytes(), workspace_fill);
+    for (Tensor* result : results()) result->fill(NAN);
+    plan.run(call.tensors, gradients, workspace.data(), plan.workspace_bytes(), threaded_stream());
+    EXPECT_TRUE(workspace.guards_intact());
+    Bytes bits;
+    for (const Tensor* result : results()) {
+      EXPECT_TRUE(result->memory.guards_intact());
+      std::ranges::copy(result->memory.contents(), std::back_inserter(bits));
+    }
+    return bits;
+  }
+
+  Call& call;
+  Tensor d_out, d_lse, d_q, d_k, d_v, d_sinks, d_key_bias, d_mask;
+  Gradients gradients = attention_gradients();
 };
 
 // Runs the call, and compares every row of its results with the definition, computed in FP64.
 testing::AssertionResult matches_reference(Call& call);
+
+// Likewise for every element of every gradient, after a forward run that the caller has made.
+testing::AssertionResult matches_reference(Backward& backward);
 
 inline testing::AssertionResult failed_with(attentile_status status, attentile_status expected,
                                             const std::string& part) {
@@ -168,6 +233,14 @@ inline attentile_status try_run(const Problem& problem, const Tensors& tensors) 
   Buffer workspace(plan.workspace_bytes());
   return attentile_attention_run(plan.get(), &tensors, workspace.data(), plan.workspace_bytes(),
                                  nullptr);
+}
+
+inline attentile_status try_run(const Problem& problem, const Tensors& tensors,
+                                const Gradients& gradients) {
+  const GradientPlan plan(problem);
+  Buffer workspace(plan.workspace_bytes());
+  return attentile_attention_backward_run(plan.get(), &tensors, &gradients, workspace.data(),
+                                          plan.workspace_bytes(), nullptr);
 }
 
 inline bool is_built(const std::string& backend) {

@@ -47,6 +47,20 @@ TEST(BadProblem, Options) {
   EXPECT_TRUE(is_invalid(plan_with(&Problem::scale, NAN, scaled), "scale is nan"));
 }
 
+TEST(BadProblem, Training) {
+  EXPECT_TRUE(is_invalid(plan_with(&Problem::dropout, 1), "dropout is 1; it must be at least 0"));
+  EXPECT_TRUE(is_invalid(plan_with(&Problem::dropout, -0.5), "dropout is -0.5"));
+  EXPECT_TRUE(is_invalid(plan_with(&Problem::dropout, NAN), "dropout is nan"));
+  EXPECT_TRUE(is_invalid(plan_with(&Problem::reserved, 1), "reserved is 1"));
+  Problem masked = small_problem();
+  masked.mask_dtype = ATTENTILE_DTYPE_BOOL;
+  for (const int gradient : {1, 2, 4, 8}) {
+    EXPECT_TRUE(is_invalid(plan_with(&Problem::optional_gradients, gradient, masked),
+                           "optional_gradients is 0x" + std::to_string(gradient) +
+                               "; the problem's inputs allow only 0x0"));
+  }
+}
+
 // C lets an enum hold any int.
 TEST(BadProblem, Alignment) {
   Problem problem = small_problem();
@@ -131,6 +145,16 @@ TEST_F(BadTensors, Strides) {
   EXPECT_TRUE(is_invalid(run_with([](Tensors& t) { t.lse.strides.batch = 0; }), "lse has strides"));
 }
 
+TEST_F(BadTensors, DropoutSeed) {
+  const auto with_seed = [&](const void* seed) {
+    return run_with([&](Tensors& t) { t.dropout_seed = static_cast<const uint64_t*>(seed); });
+  };
+  EXPECT_TRUE(is_invalid(with_seed(&call.dropout_seed), "dropout_seed was passed, but"));
+  call.problem.dropout = 0.5F;
+  EXPECT_TRUE(is_invalid(with_seed(nullptr), "dropout_seed is null"));
+  EXPECT_TRUE(is_invalid(with_seed(call.q.memory.data() + 4), "must be aligned to 8 bytes"));
+}
+
 TEST_F(BadTensors, Workspace) {
   const Plan plan(call.problem);
   Buffer workspace(plan.workspace_bytes() + 8);
@@ -167,6 +191,127 @@ TEST_F(BadTensors, LengthsStopTheCpuBeforeItWrites) {
   EXPECT_TRUE(is_invalid(run(ATTENTILE_INPUT_SEQLENS_K, &Tensors::seqlens_k, {4, 5}),
                          "max_seqlen_k is less than"));
   EXPECT_EQ(call.out.memory.contents(), before);
+}
+
+class BadGradients : public testing::Test {
+ protected:
+  template <class Change>
+  attentile_status run_with(const Change& change) {
+    Gradients gradients = backward.gradients;
+    change(gradients);
+    return try_run(call.problem, call.tensors, gradients);
+  }
+
+  attentile_status run() { return try_run(call.problem, call.tensors, backward.gradients); }
+
+  Call call{small_problem()};
+  Backward backward{call};
+  std::vector<float> floats = std::vector<float>(call.problem.k_tokens);
+};
+
+TEST_F(BadGradients, Null) {
+  EXPECT_TRUE(is_invalid(run_with([](Gradients& g) { g.d_out = {}; }), "d_out is null"));
+  EXPECT_TRUE(is_invalid(run_with([](Gradients& g) { g.d_q = {}; }), "d_q is null"));
+  EXPECT_TRUE(is_invalid(run_with([](Gradients& g) { g.d_k = {}; }), "d_k is null"));
+  EXPECT_TRUE(is_invalid(run_with([](Gradients& g) { g.d_v = {}; }), "d_v is null"));
+  call.tensors.lse = {};
+  EXPECT_TRUE(is_invalid(run(), "lse is null"));
+}
+
+TEST_F(BadGradients, Struct) {
+  const GradientPlan plan(call.problem);
+  EXPECT_TRUE(is_invalid(
+      attentile_attention_backward_run(plan.get(), &call.tensors, nullptr, nullptr, 0, nullptr),
+      "gradients is null"));
+  EXPECT_TRUE(
+      is_invalid(run_with([](Gradients& g) { g.struct_size = 8; }), "gradients.struct_size is 8"));
+  EXPECT_TRUE(
+      is_invalid(run_with([](Gradients& g) { g.struct_size += 8; }), "gradients.struct_size"));
+}
+
+TEST_F(BadGradients, DeclaredButMissing) {
+  call.problem.optional_inputs = ATTENTILE_INPUT_SINKS | ATTENTILE_INPUT_KEY_BIAS;
+  call.problem.mask_dtype = ATTENTILE_DTYPE_FP32;
+  call.tensors.mask.data = call.tensors.key_bias.data = call.tensors.sinks = floats.data();
+  call.problem.optional_gradients = 1;
+  for (const std::string name : {"d_sinks", "d_key_bias", "d_mask"}) {
+    EXPECT_TRUE(is_invalid(run(), name + " is null"));
+    call.problem.optional_gradients <<= 1U;
+  }
+}
+
+TEST_F(BadGradients, PassedButUndeclared) {
+  float* data = floats.data();
+  EXPECT_TRUE(is_invalid(run_with([&](Gradients& g) { g.d_sinks = data; }), "d_sinks was passed"));
+  EXPECT_TRUE(is_invalid(run_with([&](Gradients& g) { g.d_key_bias.data = data; }),
+                         "d_key_bias was passed"));
+  EXPECT_TRUE(
+      is_invalid(run_with([&](Gradients& g) { g.d_mask.data = data; }), "d_mask was passed"));
+}
+
+TEST_F(BadGradients, Layouts) {
+  const uint8_t* odd = backward.d_lse.memory.data() + 2;
+  EXPECT_TRUE(is_invalid(run_with([&](Gradients& g) { g.d_lse.data = odd; }), "d_lse is at 0x"));
+  EXPECT_TRUE(is_invalid(run_with([](Gradients& g) { g.d_out.strides.head = -1; }),
+                         "d_out has a stride of -1"));
+  EXPECT_TRUE(
+      is_invalid(run_with([](Gradients& g) { g.d_q.strides.head = 0; }), "d_q has strides"));
+  EXPECT_TRUE(
+      is_invalid(run_with([](Gradients& g) { g.d_k.strides.token = 8; }), "d_k has strides"));
+  EXPECT_TRUE(
+      is_invalid(run_with([](Gradients& g) { g.d_v.strides.batch = 0; }), "d_v has strides"));
+}
+
+TEST_F(BadGradients, OverlappingRowsOfBiases) {
+  call.problem.optional_inputs = ATTENTILE_INPUT_KEY_BIAS;
+  call.problem.mask_dtype = ATTENTILE_DTYPE_FP32;
+  call.problem.mask_heads = call.problem.q_heads;
+  call.tensors.mask.data = call.tensors.key_bias.data = floats.data();
+  const attentile_output crowded{floats.data(), {149, 0, 149}};
+  call.problem.optional_gradients = ATTENTILE_GRADIENT_KEY_BIAS;
+  EXPECT_TRUE(is_invalid(run_with([&](Gradients& g) { g.d_key_bias = crowded; }),
+                         "d_key_bias has strides"));
+  call.problem.optional_gradients = ATTENTILE_GRADIENT_MASK;
+  EXPECT_TRUE(
+      is_invalid(run_with([&](Gradients& g) { g.d_mask = crowded; }), "d_mask has strides"));
+}
+
+TEST_F(BadGradients, Workspace) {
+  const GradientPlan plan(call.problem);
+  Buffer workspace(plan.workspace_bytes());
+  EXPECT_TRUE(is_invalid(
+      attentile_attention_backward_run(plan.get(), &call.tensors, &backward.gradients,
+                                       workspace.data(), plan.workspace_bytes() - 1, nullptr),
+      "the plan needs " + std::to_string(plan.workspace_bytes()) + " bytes"));
+}
+
+TEST_F(BadGradients, WrongKindOfPlan) {
+  const auto run_backward = [&](const attentile_plan* plan) {
+    return attentile_attention_backward_run(plan, &call.tensors, &backward.gradients, nullptr, 0,
+                                            nullptr);
+  };
+  EXPECT_TRUE(is_invalid(run_backward(nullptr), "plan is null"));
+  EXPECT_TRUE(
+      is_invalid(run_backward(Plan(call.problem).get()),
+                 "another kind; this run takes one from attentile_attention_backward_plan"));
+  EXPECT_TRUE(is_invalid(
+      attentile_attention_run(GradientPlan(call.problem).get(), &call.tensors, nullptr, 0, nullptr),
+      "another kind; this run takes one from attentile_attention_plan"));
+}
+
+TEST(Hopper, RefusesGradientsThatItCannotAddress) {
+  if (!is_built("emulated-hopper")) GTEST_SKIP() << "this build lacks the emulator";
+  Call call(small_problem(ATTENTILE_BACKEND_EMULATED_HOPPER));
+  Backward backward(call);
+  const auto refuses = [&](auto field, const std::string& name) {
+    Gradients shifted = backward.gradients;
+    (shifted.*field).data = backward.d_k.memory.data() + 2;
+    return failed_with(try_run(call.problem, call.tensors, shifted), ATTENTILE_UNSUPPORTED, name);
+  };
+  EXPECT_TRUE(refuses(&Gradients::d_out, "d_out"));
+  EXPECT_TRUE(refuses(&Gradients::d_q, "d_q"));
+  EXPECT_TRUE(refuses(&Gradients::d_k, "d_k"));
+  EXPECT_TRUE(refuses(&Gradients::d_v, "d_v"));
 }
 
 TEST(Hopper, RefusesWhatItCannotServe) {

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "attentile/attentile.h"
+
+namespace attentile::test {
+
+// Draws shapes, options and optional inputs from `seed`, and checks both passes.
+testing::AssertionResult random_mix_matches_reference(attentile_backend backend, unsigned seed);
+
+}  // namespace attentile::test
