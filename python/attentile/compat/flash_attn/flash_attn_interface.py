@@ -1,0 +1,189 @@
+"""FlashAttention-2's attention functions.
+
+Each returns the output, or (output, LSE, S_dmask) under `return_attn_probs`. Callers find out what
+is supported by inspecting parameter names, so every signature is spelt out.
+"""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+import attentile
+from attentile import _arguments
+from attentile.compat._arguments import Length, Window, refuse, refuse_fp8, unstack
+from attentile.compat._kvcache import flash_attn_with_kvcache
+from attentile.compat.flash_attn._weights import attention_with_weights
+
+__all__ = [
+    "flash_attn_func",
+    "flash_attn_kvpacked_func",
+    "flash_attn_qkvpacked_func",
+    "flash_attn_varlen_func",
+    "flash_attn_varlen_kvpacked_func",
+    "flash_attn_varlen_qkvpacked_func",
+    "flash_attn_with_kvcache",
+]
+
+
+def flash_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """Attention of q [B, Sq, H, D] over k and v [B, Sk, Hk, D]."""
+    return _attend(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with k and v stacked as [B, Sk, 2, Hk, D]."""
+    k, v = unstack("kv", kv, 2, "batch, tokens")
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_qkvpacked_func(
+    qkv: Tensor,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_func` with q, k and v stacked as [B, S, 3, H, D]."""
+    q, k, v = unstack("qkv", qkv, 3, "batch, tokens")
+    return flash_attn_func(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: Length,
+    max_seqlen_k: Length,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+    block_table: Tensor | None = None,
+) -> Any:
+    """Attention of packed sequences: q [Tq, H, D] over k and v [Tk, Hk, D]."""
+    refuse("paged caches", block_table=block_table)
+    return _attend(
+        q, k, v, dropout_p, softmax_scale, causal, window_size, softcap, alibi_slopes,
+        deterministic, return_attn_probs, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
+        max_seqlen_q=max_seqlen_q, max_seqlen_k=max_seqlen_k,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_kvpacked_func(
+    q: Tensor,
+    kv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: Length,
+    max_seqlen_k: Length,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with k and v stacked as [Tk, 2, Hk, D]."""
+    k, v = unstack("kv", kv, 2, "tokens")
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p, softmax_scale,
+        causal, window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def flash_attn_varlen_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens: Tensor,
+    max_seqlen: Length,
+    dropout_p: float = 0.0,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    window_size: Window = (-1, -1),
+    softcap: float = 0.0,
+    alibi_slopes: Tensor | None = None,
+    deterministic: bool = False,
+    return_attn_probs: bool = False,
+) -> Any:
+    """`flash_attn_varlen_func` with q, k and v stacked as [T, 3, H, D]."""
+    q, k, v = unstack("qkv", qkv, 3, "tokens")
+    return flash_attn_varlen_func(
+        q, k, v, cu_seqlens, cu_seqlens, max_seqlen, max_seqlen, dropout_p, softmax_scale, causal,
+        window_size, softcap, alibi_slopes, deterministic, return_attn_probs,
+    )  # fmt: skip
+
+
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, dropout_p: float, softmax_scale: float | None, causal: bool,
+    window_size: Window, softcap: float, alibi_slopes: Tensor | None, deterministic: bool,
+    return_attn_probs: bool, **packing: Any,
+) -> Any:  # fmt: skip
+    refuse_fp8(q=q, k=k, v=v)
+    left, right = _arguments.window_sides(window_size)
+    if not causal and right is not None and right >= 0 and right >= _key_bound(k, packing):
+        # The original's convention. It shows only where queries outnumber keys.
+        right = None
+    options: dict[str, Any] = {
+        "scale": softmax_scale,
+        "causal": bool(causal),
+        "window": (left, right),
+        "softcap": softcap,
+        "alibi_slopes": alibi_slopes,
+        "deterministic": bool(deterministic),
+        **packing,
+    }
+    if not return_attn_probs:
+        return attentile.attention(q, k, v, dropout=dropout_p, **options)
+    out, lse, weights = attention_with_weights(q, k, v, dropout_p, options)
+    return out, lse.masked_fill(lse.isneginf(), math.inf), weights
+
+
+def _key_bound(k: Tensor, packing: dict[str, Any]) -> float:
+    bound = packing.get("max_seqlen_k")
+    if bound is not None:
+        return int(bound)
+    return k.shape[1] if isinstance(k, Tensor) and k.dim() == 4 else math.inf
