@@ -1,5 +1,5 @@
 """Adapters for other libraries. None imports its library before `register()` is called."""
 
-from attentile.integrations import transformers
+from attentile.integrations import sdpa, transformers
 
-__all__ = ["transformers"]
+__all__ = ["sdpa", "transformers"]
