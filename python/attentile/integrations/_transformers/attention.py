@@ -7,8 +7,9 @@ from torch import Tensor
 
 import attentile
 from attentile.integrations._transformers.masks import BandMask
+from attentile.integrations._transformers.packing import same_document
 
-# Ignoring any of these would change the result. Other extra arguments, such as `cu_seq_lens_q`,
+# Ignoring any of these would change the result. Other extra arguments, such as `sliding_window`,
 # repeat what the mask says, and eager attention ignores them too.
 _UNSUPPORTED_TENSORS = ("indices", "block_indices", "head_mask")
 
@@ -28,7 +29,7 @@ def attention_forward(
     **extras: Any,
 ) -> tuple[Tensor, None]:
     """Takes [B, H, S, D] tensors. Returns the [B, S, H, D] output, and no attention weights."""
-    _refuse_unsupported(dropout, extras)
+    _refuse_unsupported(extras)
     options: dict[str, Any]
     if attention_mask is None:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -37,26 +38,53 @@ def attention_forward(
         options = dict(attention_mask.options)
     else:
         options = _explicit_options(attention_mask, key)
+    options |= _given_packing(query, key, extras)
     if position_bias is not None:
         options["mask"] = _add_bias(options.get("mask"), position_bias)
 
+    q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if "cu_seqlens_q" in options and options.get("mask") is not None:
+        _move_packing_into_mask(options, *q.shape[:2])
+    elif "cu_seqlens_q" in options:
+        q, k, v = (tensor.flatten(0, 1) for tensor in (q, k, v))
+        if options.get("key_mask") is not None:
+            options["key_mask"] = options["key_mask"].flatten()
+
     out: Tensor = attentile.attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        scale=scaling,
-        softcap=softcap,
-        sinks=s_aux,
-        **options,
+        q, k, v, scale=scaling, softcap=softcap, sinks=s_aux, dropout=dropout, **options
     )
-    return out, None
+    return out.view(query.shape[0], query.shape[2], *out.shape[-2:]), None
 
 
-def _refuse_unsupported(dropout: float, extras: dict[str, Any]) -> None:
-    if dropout:
+def _given_packing(query: Tensor, key: Tensor, extras: dict[str, Any]) -> dict[str, Any]:
+    """The documents' bounds as the caller gave them, from a flattening data collator for one."""
+    starts_q, starts_k = extras.get("cu_seq_lens_q"), extras.get("cu_seq_lens_k")
+    if starts_q is None and starts_k is None:
+        return {}
+    if starts_q is None or starts_k is None:
+        raise ValueError("attentile got one of cu_seq_lens_q and cu_seq_lens_k; it takes both")
+    if query.shape[2] != key.shape[2]:
         raise NotImplementedError(
-            f"attentile got dropout={dropout}, and takes only 0: call model.eval() first"
+            f"attentile got cu_seq_lens_q with {query.shape[2]} queries and {key.shape[2]} keys; "
+            "it takes them only for self-attention without a past"
         )
+    return {
+        "cu_seqlens_q": starts_q.to(query.device, torch.int32),
+        "cu_seqlens_k": starts_k.to(query.device, torch.int32),
+        "max_seqlen_q": extras.get("max_length_q"),
+        "max_seqlen_k": extras.get("max_length_k"),
+    }
+
+
+def _move_packing_into_mask(options: dict[str, Any], batch: int, length: int) -> None:
+    """`attention` takes an explicit mask only for a batch that is not packed."""
+    del options["max_seqlen_q"], options["max_seqlen_k"]
+    visible = same_document(options.pop("cu_seqlens_q"), options.pop("cu_seqlens_k"), batch, length)
+    mask = options["mask"]
+    options["mask"] = mask & visible if mask.dtype == torch.bool else _add_bias(visible, mask)
+
+
+def _refuse_unsupported(extras: dict[str, Any]) -> None:
     if extras.get("output_attentions"):
         raise NotImplementedError(
             "attentile got output_attentions=True, but never forms the attention weights: "

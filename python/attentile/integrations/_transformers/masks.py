@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from attentile.integrations._transformers.packing import packed_band
+
 
 class BandMask(Tensor):
     """A boolean [B, 1, Sq, Sk] mask, held as the options of `attention` that mean the same.
@@ -37,12 +39,17 @@ class BandMask(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func is torch.ops.aten.detach.default:  # Reentrant checkpointing detaches its inputs.
+            (mask,) = args
+            return cls(mask.shape, mask.device, mask.options, mask.materialize)
         args, kwargs = tree_map_only(cls, cls._hand_over, (args, kwargs or {}))
         return func(*args, **kwargs)
 
     def _hand_over(self) -> Tensor:
         # Whoever holds the entries may write to them, so from here on they alone count.
-        self.options = {"mask": self.materialize()}
+        # Detached aliases share the dictionary.
+        self.options.clear()
+        self.options["mask"] = self.materialize()
         return self.materialize()
 
 
@@ -78,13 +85,13 @@ def _band(request: dict[str, Any]) -> dict[str, Any] | None:
     """The options that give the requested pattern, padding apart, or None if there are none.
 
     transformers allows a "skip" only for its stock patterns: not for packed sequences or a model's
-    own overlays, nor for decoding steps that it means to compile.
+    own overlays, nor for decoding steps that it means to compile. It packs only without a cache.
     """
     size = request.get("local_size")
     if request.get("allow_is_bidirectional_skip"):
         return {"causal": False, "window": None if size is None else (size, size)}
     if not request.get("allow_is_causal_skip"):
-        return None
+        return packed_band(request["mask_function"])
     if request["mask_function"] is masking_utils.causal_mask_function:
         return {"causal": True}
     if size is None:
