@@ -9,19 +9,29 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+FOLDERS = ("include", "src", "tests", "examples")
+
+
+def kernel_kind(path: Path) -> tuple[str, ...]:
+    """The words of a generated kernel's name that select code, rather than sizes or types."""
+    direction, *_, role, scores = path.stem.split("_")
+    return (direction, role, scores) if direction == "backward" else (direction, scores)
 
 
 def choose_units(build: Path) -> dict[Path, list[str]]:
     """Each source file's compile command. Generated kernels differ only in template arguments, so
-    one plain and one general kernel stand for all that share a compiler."""
-    units, generated_kinds = {}, set()
-    for entry in json.loads((build / "compile_commands.json").read_text()):
+    one of each kind stands for the rest: nvcc's where there is one, or else the emulator's."""
+    entries = json.loads((build / "compile_commands.json").read_text())
+    units, kinds = {}, set()
+    for entry in sorted(entries, key=lambda entry: not entry["file"].endswith(".cu")):
         path = Path(entry["file"])
-        if path.is_relative_to(build / "generated") and path.stem.endswith(("plain", "general")):
-            kind = (path.suffix, path.stem.rpartition("_")[2])
-            if kind in generated_kinds:
-                continue
-            generated_kinds.add(kind)
+        if path.is_relative_to(build / "generated"):
+            if path.stem.endswith(("_plain", "_general")):
+                if kernel_kind(path) in kinds:
+                    continue
+                kinds.add(kernel_kind(path))
+        elif not any(path.is_relative_to(ROOT / folder) for folder in FOLDERS):
+            continue  # A fetched GoogleTest is not ours to lint.
         units[path] = shlex.split(entry["command"])
     return units
 
@@ -57,7 +67,7 @@ def main() -> int:
 
     def passes(path: Path) -> bool:
         command = [arguments.clang_tidy, "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
-        command += [f"--header-filter=^{ROOT}/(include|src|tests|examples)/", str(path)]
+        command += [f"--header-filter=^{ROOT}/({'|'.join(FOLDERS)})/", str(path)]
         command += ["--", *clang_flags(path, units[path])]
         run = subprocess.run(command, capture_output=True, text=True, check=False)
         if run.returncode:
