@@ -3,24 +3,41 @@
 set(ATTENTILE_KERNEL_TABLE ${PROJECT_SOURCE_DIR}/src/hopper/kernels.cmake
     CACHE FILEPATH "The table of Hopper kernels; name another to try other tiles")
 
-# One row. A macro, since it adds to the lists of attentile_hopper_sources.
-macro(forward_kernel head value rows keys q_stages kv_stages q_source scores)
-  string(COMPARE EQUAL ${q_source} registers q_in_registers)
+# These are macros, since they add to the lists of attentile_hopper_sources. The arguments past the
+# named ones are the types that the emulator builds.
+macro(add_kernel_units pass Pass head value rows columns scores variant fields)
   string(COMPARE EQUAL ${scores} general general)
   set(emulated_dtypes ${ARGN})
+  set(pass ${pass})
+  set(Pass ${Pass})
   foreach(dtype bf16 fp16)
-    set(name forward_${dtype}_d${head}v${value}_${rows}x${keys}_q${q_stages}kv${kv_stages}_${q_source}_${scores})
+    set(tail ${dtype}_d${head}v${value}_${rows}x${columns}_${variant}_${scores})
+    set(name ${pass}_${tail})
     if(name MATCHES "${ATTENTILE_KERNELS}" AND (extension STREQUAL "cu" OR dtype IN_LIST emulated_dtypes))
       string(TOUPPER ${dtype} upper_dtype)
-      string(REPLACE forward_ Forward_ type ${name})
-      string(JOIN ", " shape ATTENTILE_DTYPE_${upper_dtype} ${head} ${value} ${rows} ${keys}
-             ${q_stages} ${kv_stages} "${q_in_registers} == 1" "${general} == 1")
-      configure_file(${hopper}/forward_unit.in ${generated}/${name}.${extension} @ONLY)
+      set(type ${Pass}_${tail})
+      string(JOIN ", " shape "{ATTENTILE_DTYPE_${upper_dtype}" ${head} ${value} ${rows} ${columns}
+             "${general} == 1}" "${fields}")
+      configure_file(${hopper}/kernel_unit.in ${generated}/${name}.${extension} @ONLY)
       list(APPEND units ${generated}/${name}.${extension})
-      string(APPEND declarations "extern const ForwardKernel k${type};\n")
-      string(APPEND addresses "&k${type}, ")
+      string(APPEND declarations "extern const ${Pass}Kernel k${type};\n")
+      string(APPEND ${pass}_addresses "&k${type}, ")
     endif()
   endforeach()
+endmacro()
+
+macro(forward_kernel head value rows keys q_stages kv_stages q_source scores)
+  string(COMPARE EQUAL ${q_source} registers q_in_registers)
+  add_kernel_units(forward Forward ${head} ${value} ${rows} ${keys} ${scores}
+                   q${q_stages}kv${kv_stages}_${q_source}
+                   "${q_stages}, ${kv_stages}, ${q_in_registers} == 1" ${ARGN})
+endmacro()
+
+macro(backward_kernel head value rows columns row_stages column_stages makes scores)
+  string(TOLOWER ${makes} lower_makes)
+  add_kernel_units(backward Backward ${head} ${value} ${rows} ${columns} ${scores}
+                   r${row_stages}s${column_stages}_${lower_makes}
+                   "${row_stages}, ${column_stages}, Makes::k${makes}" ${ARGN})
 endmacro()
 
 # Sets `result` to the Hopper back end's sources: for nvcc with the extension "cu", or for the
@@ -34,7 +51,7 @@ function(attentile_hopper_sources result extension)
     message(FATAL_ERROR "ATTENTILE_KERNELS is '${ATTENTILE_KERNELS}', which matches no kernel")
   endif()
   message(STATUS "Hopper kernel instantiations (.${extension}): ${count}")
-  configure_file(${hopper}/forward_list.in ${generated}/kernel_list_${extension}.cpp @ONLY)
+  configure_file(${hopper}/kernel_list.in ${generated}/kernel_list_${extension}.cpp @ONLY)
 
   foreach(kernel schedule_kernel mask_summary_kernel backward_rows_kernel optional_gradients_kernel)
     if(extension STREQUAL "cu")
@@ -44,6 +61,8 @@ function(attentile_hopper_sources result extension)
       list(APPEND units ${generated}/${kernel}.cpp)
     endif()
   endforeach()
-  set(${result} ${units} ${generated}/kernel_list_${extension}.cpp ${hopper}/attention.cpp
-      ${hopper}/forward_choice.cpp PARENT_SCOPE)
+  foreach(host backward_plan forward_plan plan_parts tile_choice)
+    list(APPEND units ${hopper}/${host}.cpp)
+  endforeach()
+  set(${result} ${units} ${generated}/kernel_list_${extension}.cpp PARENT_SCOPE)
 endfunction()

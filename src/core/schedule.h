@@ -77,8 +77,9 @@ struct Tiling {
   RowTiling rows;
   Divisor units_per_sequence;
   Divisor units_per_k_head;
-  int32_t section_keys;        // how many keys of one head fill a section's share of L2
-  int32_t last_section_scale;  // the last section holds this many times as much
+  int32_t section_keys;  // how many keys of one head fill a section's share of L2
+  int32_t last_section_keys;
+  bool first_tokens_first;  // for rows of keys, whose longest tiles are a sequence's first
   Band band;
 
   ATTENTILE_HOST_DEVICE int32_t works_of(int32_t queries) const {
@@ -93,12 +94,13 @@ struct Tiling {
       return greater(k_heads, 1) * units_per_k_head.value();
     };
     return {units, rows.tile_count(queries), units_holding(section_keys),
-            units_holding(section_keys * last_section_scale)};
+            units_holding(last_section_keys)};
   }
 
   // `place.unit` counts within the sequence.
   ATTENTILE_HOST_DEVICE Work work(const Sequence& sequence, TilePlace place,
                                   int32_t block_keys) const {
+    if (first_tokens_first) place.tile = rows.tile_count(sequence.queries) - 1 - place.tile;
     const Range tokens = rows.tile_tokens(sequence.queries, place.tile);
     const Range used{greater(tokens.begin, 0), tokens.end};
     return {.sequence = sequence,
@@ -121,6 +123,16 @@ struct alignas(16) ScheduleHeader {
   uint32_t claimed_works;
   int32_t listed_sequences;
   int32_t listed_works;
+};
+
+struct Schedule {
+  Tiling tiling;
+  ScheduleHeader* header;  // null: block b takes works b, b + blocks, and so on
+  ListedSequence* listed;  // null: all sequences have the lengths below
+  int32_t queries;
+  int32_t keys;
+  int32_t works;
+  SectionOrder order;
 };
 
 }  // namespace attentile

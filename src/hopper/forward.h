@@ -37,7 +37,10 @@ void attention_forward(const ATTENTILE_GRID_CONSTANT ForwardParams params) {
     ptx::prefetch_tensor_map(params.k);
     ptx::prefetch_tensor_map(params.v);
     shared.init_barriers();
-    if constexpr (Config::kGeneral) shared.score = params.score;
+    if constexpr (Config::kGeneral) {
+      shared.score = params.score;
+      shared.dropout = params.dropout;
+    }
   }
   if (const int row = Config::kThreads - 1 - ptx::thread_index(); row < Config::kRows) {
     const RowIndex at = params.schedule.tiling.rows.row(row);
@@ -65,7 +68,7 @@ void attention_forward(const ATTENTILE_GRID_CONSTANT ForwardParams params) {
 
 template <class Config>
 Status launch_forward(ptx::Launch launch, const ForwardParams& params) {
-  static_assert(sizeof(ForwardShared<Config>) <= size_t{227} * 1024);
+  static_assert(sizeof(ForwardShared<Config>) <= kMostSharedBytes);
   launch.threads = Config::kThreads;
   launch.shared_bytes = sizeof(ForwardShared<Config>);
   return ptx::launch<attention_forward<Config>>(launch, params);

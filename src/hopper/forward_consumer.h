@@ -38,7 +38,7 @@ class ForwardConsumer {
       first_step();
       while (true) {
         bool accumulate = false;
-        for (; !block_is(KeyBlock::kLast); accumulate = true) inner_step(accumulate);
+        for (; !block_.warp_has(Block::kLast); accumulate = true) inner_step(accumulate);
         const PostedWork& finished = work();
         slot_at_.advance();
         if (!Config::kQInRegisters && !kFreesQueriesEarly) release_queries();
@@ -70,7 +70,7 @@ class ForwardConsumer {
     finish_scores<0>(scores);
     softmax_.start(scores, params_.softmax_scale);
     softmax_.exponentiate(scores, params_.softmax_scale);
-    weights_.round_from(scores);
+    round_weights(scores);
   }
 
   ATTENTILE_DEVICE void inner_step(bool accumulate) {
@@ -89,7 +89,7 @@ class ForwardConsumer {
     }
     finish_output();
     if constexpr (Config::kShortOutputProduct) softmax_.exponentiate(scores, params_.softmax_scale);
-    weights_.round_from(scores);
+    round_weights(scores);
   }
 
   ATTENTILE_DEVICE void boundary_step(const PostedWork& finished, bool accumulate) {
@@ -101,7 +101,7 @@ class ForwardConsumer {
     softmax_.start(scores, params_.softmax_scale);
     finish_output();
     softmax_.exponentiate(scores, params_.softmax_scale);
-    weights_.round_from(scores);
+    round_weights(scores);
     store_output(finished, scales);
   }
 
@@ -116,9 +116,6 @@ class ForwardConsumer {
   }
 
   ATTENTILE_DEVICE const PostedWork& work() const { return shared_.works[slot_at_.stage()]; }
-
-  // A branch straight from a vote is one that the compiler knows to be uniform.
-  ATTENTILE_DEVICE bool block_is(uint32_t flag) const { return ptx::any_lane(block_.has(flag)); }
 
   // False when the schedule has ended.
   ATTENTILE_DEVICE bool wait_for_queries() {
@@ -181,25 +178,34 @@ class ForwardConsumer {
   template <int kLater>
   ATTENTILE_DEVICE void finish_scores(Scores& scores) {
     const Band& band = params_.schedule.tiling.band;
-    tile::RangeMask<Config::kKeys> mask;
-    if (block_is(KeyBlock::kPartial)) {
-      ATTENTILE_UNROLL
-      for (int row = 0; row < kThreadRows; ++row) {
-        const Range keys = band.keys_of(work().sequence, readable_row(row).token);
-        mask.set_row(row, {keys.begin - block_.first_key, keys.end - block_.first_key});
-      }
+    tile::ElementMask<Config::kKeys> mask;
+    if (block_.warp_has(Block::kPartial)) {
+      set_band(mask, band, work().sequence, {readable_row(0), readable_row(1)}, block_.first);
     }
 
     tile::finish<kLater>(scores);
     shared_.k_pipeline.release(k_at_);
     k_at_.advance();
-    if (kFreesQueriesEarly && block_is(KeyBlock::kLast)) release_queries();
+    if (kFreesQueriesEarly && block_.warp_has(Block::kLast)) release_queries();
 
     if constexpr (Config::kGeneral) {
-      const RowIndex rows[kThreadRows] = {readable_row(0), readable_row(1)};
-      apply_score_options<Element>(scores, shared_.score, band, work().sequence, rows, block_);
+      scale_scores(scores, shared_.score);
+      add_score_terms<Element>(scores, shared_.score, band, score_place());
     }
-    if (block_is(KeyBlock::kPartial)) mask.apply(scores);
+    if (block_.warp_has(Block::kPartial)) mask.apply(scores, -kInfinity);
+  }
+
+  ATTENTILE_DEVICE ScorePlace<false> score_place() const {
+    return {work().sequence, {readable_row(0), readable_row(1)}, block_};
+  }
+
+  ATTENTILE_DEVICE void round_weights(Scores& weights) {
+    if (Config::kGeneral && params_.dropout.seed != nullptr) {
+      tile::ElementMask<Config::kKeys> kept;
+      draw_dropout(kept, shared_.dropout, score_place());
+      kept.apply(weights, 0);
+    }
+    weights_.round_from(weights);
   }
 
   ATTENTILE_DEVICE void finish_output() {
@@ -235,7 +241,8 @@ class ForwardConsumer {
                                       row_of(finished, 1).token >= 0 ? params_.value_dim : 0};
     ATTENTILE_UNROLL
     for (int row = 0; row < kThreadRows; ++row) {
-      tile::store_row(first + row_in_tile(row).out_offset, columns[row], output_, row, scales[row]);
+      const float scale = Config::kGeneral ? scales[row] * params_.dropout.kept_scale : scales[row];
+      tile::store_row(first + row_in_tile(row).out_offset, columns[row], output_, row, scale);
     }
   }
 
@@ -244,11 +251,11 @@ class ForwardConsumer {
   int first_row_;
   const PlacedRow* rows_;  // the thread's first
   tile::Turns<Config::kConsumers> turns_;
-  tile::Cursor<Shared::kWorkSlots> slot_at_;
+  tile::Cursor<kWorkSlots> slot_at_;
   tile::Cursor<Config::kQStages> q_at_;
   tile::Cursor<Config::kKvStages> k_at_;
   tile::Cursor<Config::kKvStages> v_at_;
-  KeyBlock block_;
+  Block block_;
   tile::OnlineSoftmax softmax_;
   tile::Operand<Element, Config::kHeadDim> queries_;
   tile::Operand<Element, Config::kKeys> weights_;

@@ -4,35 +4,22 @@
 #include <cstdint>
 #include <span>
 
+#include "core/dropout.h"
 #include "core/mask_summary.h"
 #include "core/problem.h"
 #include "core/schedule.h"
 #include "core/score.h"
+#include "hopper/tile_choice.h"
 #include "ptx/host_types.h"
 
 namespace attentile::hopper {
 
 // One row of kernels.cmake.
 struct ForwardShape {
-  attentile_dtype dtype;
-  int head_dim;
-  int value_dim;
-  int rows;
-  int keys;
+  TileShape tile;
   int q_stages;
   int kv_stages;
   bool q_in_registers;
-  bool general;  // applies every score option; the others only scale and apply the band
-};
-
-struct ForwardSchedule {
-  Tiling tiling;
-  ScheduleHeader* header;  // null: block b takes works b, b + blocks, and so on
-  ListedSequence* listed;  // null: all sequences have the lengths below
-  int32_t queries;
-  int32_t keys;
-  int32_t works;
-  SectionOrder order;
 };
 
 struct ForwardParams {
@@ -42,9 +29,10 @@ struct ForwardParams {
   attentile_output out;
   attentile_output lse;
   int32_t value_dim;
-  ForwardSchedule schedule;
+  Schedule schedule;
   SoftmaxScale softmax_scale;
   Score score;
+  Dropout dropout;
   MaskSummary mask_summary;
 };
 

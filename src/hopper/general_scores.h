@@ -1,77 +1,134 @@
-// The general variant's step from a block of q·k to logits, in the order that core/score.h gives.
+// From a block of q·k to logits, in the order that core/score.h gives, and its dropout.
 #pragma once
 
 #include <cstdint>
 
-#include "core/schedule.h"
+#include "core/band.h"
+#include "core/dropout.h"
+#include "core/rows.h"
 #include "core/score.h"
-#include "hopper/forward_shared.h"
+#include "hopper/block.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
+#include "tile/masking.h"
 #include "tile/registers.h"
 #include "tile/softmax.h"
 
 namespace attentile::hopper {
 
-// Calls apply(slot, entry) along the thread's keys. Entries before key 0 are not read.
-template <int kKeys, class Entry, class Apply>
-ATTENTILE_DEVICE void for_each_entry(const Entry* entries, int first_key, Apply apply) {
-  const int key = first_key + tile::first_column();
+// Where a thread's scores lie. With kByKeys the rows are keys, and `sequence` is transposed.
+template <bool kByKeys>
+struct ScorePlace {
+  const Sequence& sequence;
+  RowIndex rows[tile::kThreadRows];  // inside the sequence; the heads are query heads
+  Block block;
+
+  ATTENTILE_DEVICE Sequence upright() const { return kByKeys ? transposed(sequence) : sequence; }
+  ATTENTILE_DEVICE int first_column() const { return block.first + tile::first_column(); }
+};
+
+template <int kColumns>
+ATTENTILE_DEVICE void set_band(tile::ElementMask<kColumns>& mask, const Band& band,
+                               const Sequence& sequence, const RowIndex (&rows)[tile::kThreadRows],
+                               int first_column) {
   ATTENTILE_UNROLL
-  for (int slot = 0; slot < tile::Accumulator<kKeys>::kSlots; ++slot) {
-    const int offset = tile::slot_offset(slot);
-    apply(slot, key >= -offset ? entries[int64_t{key} + offset] : Entry{});
+  for (int row = 0; row < tile::kThreadRows; ++row) {
+    const Range seen = band.keys_of(sequence, rows[row].token);
+    mask.keep_range(row, {seen.begin - first_column, seen.end - first_column});
   }
 }
 
-// `rows` are the thread's, and lie inside the sequence.
-template <class Element, int kKeys>
-ATTENTILE_DEVICE void apply_score_options(tile::Accumulator<kKeys>& scores, const Score& score,
-                                          const Band& band, const Sequence& sequence,
-                                          const RowIndex (&rows)[tile::kThreadRows],
-                                          KeyBlock block) {
-  using tile::FastMath;
+template <int kColumns, bool kByKeys>
+ATTENTILE_DEVICE void draw_dropout(tile::ElementMask<kColumns>& kept, const Dropout& dropout,
+                                   const ScorePlace<kByKeys>& place) {
+  const uint32_t threshold = dropout.threshold;
+  ATTENTILE_UNROLL
+  for (int row = 0; row < tile::kThreadRows; ++row) {
+    const DropoutPattern pattern = dropout.pattern(place.sequence.batch, place.rows[row].head);
+    const uint32_t token = place.rows[row].token;
+    const uint32_t row_word = kByKeys ? pattern.of_key(token) : pattern.of_query(token);
+    const uint32_t first = place.first_column();
+    kept.keep_if(row, [&](int slot) {
+      const uint32_t column = first + tile::slot_offset(slot);
+      const uint32_t column_word = kByKeys ? pattern.of_query(column) : pattern.of_key(column);
+      return DropoutPattern::draw(row_word, column_word) >= threshold;
+    });
+  }
+}
+
+template <int kColumns>
+ATTENTILE_DEVICE void scale_scores(tile::Accumulator<kColumns>& scores, const Score& score) {
+  if (score.softcap > 0) {
+    scores.for_each([&](float& value, int, int) { value = score.capped<tile::FastMath>(value); });
+  } else {
+    scores.for_each(
+        [&](float& value, int, int) { value = tile::rounded_product(value, score.scale); });
+  }
+}
+
+// Calls apply(slot, entry) along the thread's columns. Entries before column 0 are not read.
+template <int kColumns, class Entry, class Apply>
+ATTENTILE_DEVICE void for_each_entry(const Entry* entries, int64_t stride, int first_column,
+                                     Apply apply) {
+  const Entry* const first = entries + first_column * stride;
+  ATTENTILE_UNROLL
+  for (int slot = 0; slot < tile::Accumulator<kColumns>::kSlots; ++slot) {
+    const int offset = tile::slot_offset(slot);
+    apply(slot, first_column >= -offset ? first[offset * stride] : Entry{});
+  }
+}
+
+template <int kColumns, bool kByKeys>
+ATTENTILE_DEVICE void add_alibi(tile::Accumulator<kColumns>& logits, const Score& score,
+                                const Band& band, const ScorePlace<kByKeys>& place) {
+  float slope[tile::kThreadRows];
+  float distance[tile::kThreadRows];
+  ATTENTILE_UNROLL
+  for (int row = 0; row < tile::kThreadRows; ++row) {
+    slope[row] = score.alibi_slope(place.sequence, place.rows[row].head);
+    const int64_t position = band.position(place.sequence, place.rows[row].token);
+    distance[row] = static_cast<float>(position - place.first_column());
+  }
+  logits.for_each([&](float& logit, int row, int slot) {
+    const auto offset = static_cast<float>(tile::slot_offset(slot));
+    logit = Score::with_alibi<tile::FastMath>(logit, slope[row], distance[row] - offset);
+  });
+}
+
+// ALiBi, the key bias and the masks. Rows of dead keys are left as they are.
+template <class Element, int kColumns, bool kByKeys>
+ATTENTILE_DEVICE void add_score_terms(tile::Accumulator<kColumns>& logits, const Score& score,
+                                      const Band& band, const ScorePlace<kByKeys>& place) {
   const auto add = [](float& logit, auto term) { logit += ptx::to_float(term); };
   const auto keep = [](float& logit, uint8_t visible) {
     logit = visible != 0 ? logit : -kInfinity;
   };
   const auto by_key = [&](const auto* entries, auto apply) {
-    for_each_entry<kKeys>(entries, block.first_key, [&](int slot, auto entry) {
-      apply(scores.at(0, slot), entry);
-      apply(scores.at(1, slot), entry);
-    });
-  };
-  // A branch for each row also bounds the loads in flight, and so the registers.
-  const auto by_mask = [&](int row, auto zero, auto apply) {
-    const auto* entries = score.mask_of<decltype(zero)>(sequence, rows[row].token, rows[row].head);
-    for_each_entry<kKeys>(entries, block.first_key,
-                          [&](int slot, auto entry) { apply(scores.at(row, slot), entry); });
-  };
-
-  if (score.softcap > 0) {
-    scores.for_each([&](float& value, int, int) { value = score.capped<FastMath>(value); });
-  } else {
-    scores.for_each([&](float& value, int, int) { value *= score.scale; });
-  }
-
-  if (score.alibi_slopes.data != nullptr) {
-    float slope[tile::kThreadRows];
-    float distance[tile::kThreadRows];
-    ATTENTILE_UNROLL
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      slope[row] = score.alibi_slope(sequence, rows[row].head);
-      const int64_t position = band.position(sequence, rows[row].token);
-      distance[row] = static_cast<float>(position - block.first_key - tile::first_column());
+    if constexpr (kByKeys) {
+      const auto upper = entries[place.rows[0].token];
+      const auto lower = entries[place.rows[1].token];
+      logits.for_each([&](float& logit, int row, int) { apply(logit, row == 0 ? upper : lower); });
+    } else {
+      for_each_entry<kColumns>(entries, 1, place.first_column(), [&](int slot, auto entry) {
+        apply(logits.at(0, slot), entry);
+        apply(logits.at(1, slot), entry);
+      });
     }
-    scores.for_each([&](float& logit, int row, int slot) {
-      const auto offset = static_cast<float>(tile::slot_offset(slot));
-      logit = Score::with_alibi<FastMath>(logit, slope[row], distance[row] - offset);
-    });
-  }
+  };
+  const auto by_mask = [&](int row, auto zero, auto apply) {
+    const RowIndex at = place.rows[row];
+    const auto* entries =
+        score.mask_of<decltype(zero)>(place.sequence, kByKeys ? 0 : at.token, at.head);
+    for_each_entry<kColumns>(entries + (kByKeys ? at.token : 0),
+                             kByKeys ? score.mask.strides.token : 1, place.first_column(),
+                             [&](int slot, auto entry) { apply(logits.at(row, slot), entry); });
+  };
 
-  if (score.key_bias.data != nullptr) by_key(score.key_bias_of(sequence), add);
+  if (score.alibi_slopes.data != nullptr) add_alibi(logits, score, band, place);
+  if (score.key_bias.data != nullptr) by_key(score.key_bias_of(place.upright()), add);
 
-  if (ptx::any_lane(block.has(KeyBlock::kMasked))) {
+  if (place.block.warp_has(Block::kMasked)) {
+    // A branch for each row also bounds the loads in flight, and so the registers.
     ATTENTILE_UNROLL
     for (int row = 0; row < tile::kThreadRows; ++row) {
       ptx::sync_warp();
@@ -85,7 +142,9 @@ ATTENTILE_DEVICE void apply_score_options(tile::Accumulator<kKeys>& scores, cons
     }
   }
 
-  if (ptx::any_lane(block.has(KeyBlock::kHasDeadKeys))) by_key(score.key_mask_of(sequence), keep);
+  if (!kByKeys && place.block.warp_has(Block::kHasDeadKeys)) {
+    by_key(score.key_mask_of(place.upright()), keep);
+  }
 }
 
 }  // namespace attentile::hopper

@@ -1,4 +1,4 @@
-# Every instantiation of the forward kernel. Each row is built for BF16 and FP16, one translation
+# Every instantiation of the forward and backward kernels. Each row is built for BF16 and FP16, one translation
 # unit each. The emulator builds the types that the last column names.
 #
 #              head value rows keys Q      K, V   Q is read  scores  emulated
@@ -15,3 +15,24 @@ forward_kernel(192  128   192  80   1      3      shared     plain   bf16)
 forward_kernel(192  128   128  128  1      2      shared     general bf16)
 forward_kernel(256  256   128  80   1      2      shared     plain   bf16)
 forward_kernel(256  256   128  64   1      2      shared     general bf16 fp16)
+
+#               head value rows columns row    column makes            scores  emulated
+#               size size               stages stages
+backward_kernel(64   64    192  80      2      4      Queries          plain   bf16)
+backward_kernel(64   64    128  128     2      4      KeysAndValues    plain   bf16)
+backward_kernel(64   64    128  128     2      2      All              plain   bf16 fp16)
+backward_kernel(64   64    128  96      2      4      Queries          general bf16 fp16)
+backward_kernel(64   64    128  64      2      4      KeysAndValues    general bf16 fp16)
+backward_kernel(128  128   192  64      1      4      Queries          plain   bf16)
+backward_kernel(128  128   128  64      2      3      KeysAndValues    plain   bf16)
+backward_kernel(128  128   128  64      1      3      All              plain   bf16)
+backward_kernel(128  128   128  64      2      3      Queries          general bf16)
+backward_kernel(128  128   128  32      2      4      KeysAndValues    general bf16)
+backward_kernel(192  128   128  96      1      2      Queries          plain   bf16)
+backward_kernel(192  128   128  48      1      4      KeysAndValues    plain   bf16)
+backward_kernel(256  256   128  48      1      2      Queries          plain   bf16)
+backward_kernel(256  256   128  48      1      2      Keys             plain   bf16)
+backward_kernel(256  256   128  80      1      2      Values           plain   bf16)
+backward_kernel(256  256   128  32      1      3      Queries          general bf16 fp16)
+backward_kernel(256  256   128  32      1      3      Keys             general bf16 fp16)
+backward_kernel(256  256   128  64      1      2      Values           general bf16 fp16)

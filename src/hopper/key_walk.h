@@ -4,12 +4,10 @@
 
 #include <cstdint>
 
-#include "core/mask_summary.h"
 #include "core/schedule.h"
 #include "hopper/forward_params.h"
 #include "hopper/forward_shared.h"
 #include "ptx/thread.h"
-#include "tile/registers.h"
 
 namespace attentile::hopper {
 
@@ -28,19 +26,19 @@ class KeyWalk {
   // At most this many blocks are still to come.
   ATTENTILE_DEVICE int32_t left() const { return left_; }
 
-  ATTENTILE_DEVICE KeyBlock next() {
-    KeyBlock block = ahead_;
-    if (!work_.common_keys.covers({block.first_key, block.first_key + Config::kKeys})) {
-      block.flags |= KeyBlock::kPartial;
+  ATTENTILE_DEVICE Block next() {
+    Block block = ahead_;
+    if (!work_.common_keys.covers({block.first, block.first + Config::kKeys})) {
+      block.flags |= Block::kPartial;
     }
     step();
-    if (!seek_visible()) block.flags |= KeyBlock::kLast;
+    if (!seek_visible()) block.flags |= Block::kLast;
     return block;
   }
 
  private:
   ATTENTILE_DEVICE void step() {
-    ahead_ = {ahead_.first_key + Config::kKeys, 0};
+    ahead_ = {ahead_.first + Config::kKeys, 0};
     --left_;
   }
 
@@ -53,56 +51,16 @@ class KeyWalk {
 
   // Sets the block's flags, and says whether any of it may be visible.
   ATTENTILE_DEVICE bool inspect_ahead() {
-    const Range keys{greater(ahead_.first_key, 0), ahead_.first_key + Config::kKeys};
-    if (keys.empty()) return false;
-    if (params_.score.key_mask.data != nullptr &&
-        !merge_lanes(key_mask_flags(keys), KeyBlock::kHasDeadKeys)) {
-      return false;
-    }
-    return params_.score.mask.data == nullptr || merge_lanes(mask_flags(keys), KeyBlock::kMasked);
-  }
-
-  ATTENTILE_DEVICE bool merge_lanes(uint32_t summary_flags, uint32_t flag_if_changed) {
-    if (ptx::any_lane((summary_flags & MaskSummary::kSomeChanged) != 0)) {
-      ahead_.flags |= flag_if_changed;
-    }
-    return ptx::any_lane((summary_flags & MaskSummary::kSomeVisible) != 0);
-  }
-
-  ATTENTILE_DEVICE uint32_t key_mask_flags(Range keys) const {
-    const uint8_t* live = params_.score.key_mask_of(work_.sequence);
-    uint32_t flags = 0;
-    ATTENTILE_UNROLL
-    for (int offset = 0; offset < Config::kKeys; offset += tile::kWarpThreads) {
-      const int key = lesser(keys.begin + offset + ptx::lane_index(), keys.end - 1);
-      flags |= live[key] != 0 ? MaskSummary::kSomeVisible : MaskSummary::kSomeChanged;
-    }
-    return flags;
-  }
-
-  // Lanes spread over the tile's cells: eight across, four down.
-  ATTENTILE_DEVICE uint32_t mask_flags(Range keys) const {
-    static_assert(Config::kKeys <= 7 * MaskSummary::kCellSize);
-    const MaskSummary& summary = params_.mask_summary;
-    const Range across = MaskSummary::cells_of(keys, summary.key_cells);
-    const Range down = MaskSummary::cells_of({greater(work_.tokens.begin, 0), work_.tokens.end},
-                                             summary.token_cells);
-    const int column = lesser(across.begin + ptx::lane_index() % 8, across.end - 1);
-    const int heads = lesser(params_.schedule.tiling.rows.heads.value(), summary.heads);
-    uint32_t flags = 0;
-    ATTENTILE_NO_UNROLL
-    for (int head = work_.head; head < work_.head + heads; ++head) {
-      ATTENTILE_NO_UNROLL
-      for (int cell = down.begin + ptx::lane_index() / 8; cell < down.end; cell += 4) {
-        flags |= summary.row(work_.sequence.batch, head, cell)[column];
-      }
-    }
-    return flags;
+    const Range heads{work_.head, work_.head + params_.schedule.tiling.rows.heads.value()};
+    const ScoreRegion<Config::kKeys> region{
+        work_.sequence, heads, work_.tokens, {ahead_.first, ahead_.first + Config::kKeys}};
+    ahead_.flags = region.inspect(params_.score, params_.mask_summary);
+    return !ahead_.has(Block::kHidden);
   }
 
   const ForwardParams& params_;
   const Work& work_;
-  KeyBlock ahead_;
+  Block ahead_;
   int32_t left_;
 };
 

@@ -1,4 +1,4 @@
-// The small kernels that may run before the forward kernel.
+// The small kernels that may run before an attention kernel.
 #pragma once
 
 #include <cstdint>
@@ -12,6 +12,20 @@
 
 namespace attentile::hopper {
 
+// A 16-bit tensor with a row for each of a kernel's rows.
+struct RowOutput {
+  attentile_output tensor;
+  int32_t columns;  // 0: there is none
+};
+
+struct RowOutputs {
+  int32_t heads;
+  RowOutput first;
+  RowOutput second;
+  attentile_output lse;
+};
+
+// `queries` are the kernel's rows, and `keys` its columns.
 struct ScheduleParams {
   ScheduleHeader* header;
   ListedSequence* listed;  // null: only the header is reset
@@ -20,10 +34,7 @@ struct ScheduleParams {
   Lengths keys;
   Tiling tiling;
   uint32_t* error_flag;
-  attentile_output out;
-  attentile_output lse;
-  int32_t heads;
-  int32_t value_dim;
+  RowOutputs outputs;
 };
 
 // Checks the lengths, lists the sequences, and gives the rows that none of them uses their result.

@@ -87,14 +87,20 @@ ATTENTILE_DEVICE void list_sequences(const ScheduleParams& params) {
 // One warp clears every `step`th token of the range, from its `first`.
 ATTENTILE_DEVICE void clear_rows(const ScheduleParams& params, int32_t slab, Range tokens,
                                  int32_t first, int32_t step) {
-  const int32_t chunks = params.value_dim / 8;
+  const RowOutputs& outputs = params.outputs;
   for (int32_t token = tokens.begin + first; token < tokens.end; token += step) {
-    for (int32_t head = ptx::lane_index() / 8; head < params.heads; head += 4) {
-      auto* row = reinterpret_cast<tile::Chunk*>(static_cast<uint16_t*>(params.out.data) +
-                                                 offset_of(params.out.strides, slab, token, head));
-      for (int32_t chunk = ptx::lane_index() % 8; chunk < chunks; chunk += 8) row[chunk] = {};
-      if (params.lse.data != nullptr) {
-        static_cast<float*>(params.lse.data)[offset_of(params.lse.strides, slab, token, head)] =
+    for (int32_t head = ptx::lane_index() / 8; head < outputs.heads; head += 4) {
+      const auto clear = [&](const RowOutput& output) {
+        auto* row = static_cast<tile::Chunk*>(output.tensor.data) +
+                    offset_of(output.tensor.strides, slab, token, head) / 8;
+        for (int32_t chunk = ptx::lane_index() % 8; chunk < output.columns / 8; chunk += 8) {
+          row[chunk] = {};
+        }
+      };
+      clear(outputs.first);
+      if (outputs.second.columns > 0) clear(outputs.second);
+      if (outputs.lse.data != nullptr) {
+        static_cast<float*>(outputs.lse.data)[offset_of(outputs.lse.strides, slab, token, head)] =
             -kInfinity;
       }
     }

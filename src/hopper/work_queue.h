@@ -4,16 +4,16 @@
 #include <cstdint>
 
 #include "core/schedule.h"
-#include "hopper/forward_params.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
+#include "tile/pipeline.h"
 #include "tile/registers.h"
 
 namespace attentile::hopper {
 
 class WorkQueue {
  public:
-  ATTENTILE_DEVICE explicit WorkQueue(const ForwardSchedule& schedule) : schedule_(schedule) {}
+  ATTENTILE_DEVICE explicit WorkQueue(const Schedule& schedule) : schedule_(schedule) {}
 
   // Whether blocks race for works. If so, claiming early would unbalance them.
   ATTENTILE_DEVICE bool is_shared() const { return schedule_.header != nullptr; }
@@ -61,9 +61,59 @@ class WorkQueue {
     return schedule_.listed[entry_];
   }
 
-  const ForwardSchedule& schedule_;
+  const Schedule& schedule_;
   int32_t index_ = ptx::block_index();
   int32_t entry_ = 0;
+};
+
+// Works lie in a ring and need no release: the pipeline of row tiles keeps the scheduler within its
+// stages plus two of the oldest work that a consumer still reads.
+inline constexpr int kWorkSlots = 8;
+
+// A loader asks for the next work this many blocks before the end: soon enough to hide the claim
+// and the load of its rows, late enough that the multiprocessor which will be free first gets it.
+inline constexpr int kLeadBlocks = 4;
+
+// The scheduler warp. One lane calls post(slot, work) for each work, and for the empty one at the
+// end, as soon as the loaders have released the one before.
+template <class Post>
+ATTENTILE_DEVICE void post_works(const Schedule& schedule, int32_t block_keys,
+                                 tile::Pipeline<1>& pipeline, Post post) {
+  WorkQueue queue(schedule);
+  tile::Cursor<1> at;
+  for (tile::Cursor<kWorkSlots> slot;; slot.advance()) {
+    const Work work = queue.current(block_keys);
+    pipeline.wait_empty(at);
+    if (ptx::elect_one()) {
+      post(slot.stage(), work);
+      ptx::mbarrier_arrive(pipeline.full(at));
+    }
+    if (!work.exists()) return;
+    at.advance();
+    if (queue.is_shared()) pipeline.wait_empty(at);
+    queue.claim_next();
+  }
+}
+
+// A loader warp's end of that.
+class WorkInbox {
+ public:
+  // Gives the work's slot.
+  ATTENTILE_DEVICE uint32_t wait(tile::Pipeline<1>& pipeline) const {
+    pipeline.wait_full(at_);
+    return slot_.stage();
+  }
+
+  ATTENTILE_DEVICE void release(tile::Pipeline<1>& pipeline) const { pipeline.release(at_); }
+
+  ATTENTILE_DEVICE void advance() {
+    at_.advance();
+    slot_.advance();
+  }
+
+ private:
+  tile::Cursor<1> at_;
+  tile::Cursor<kWorkSlots> slot_;
 };
 
 }  // namespace attentile::hopper

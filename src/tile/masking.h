@@ -1,4 +1,4 @@
-// Hides the scores outside each row's range of keys.
+// Masks over a block of scores.
 #pragma once
 
 #include <cstdint>
@@ -19,9 +19,9 @@ ATTENTILE_DEVICE int slots_before(int column) {
 // A bit for each of the thread's elements of a block. Applying it costs one select an element,
 // where the ranges themselves would cost two comparisons more.
 template <int kColumns>
-class RangeMask {
+class ElementMask {
  public:
-  ATTENTILE_DEVICE void set_row(int row, Range columns) {
+  ATTENTILE_DEVICE void keep_range(int row, Range columns) {
     const int begin = slots_before(columns.begin);
     const int end = slots_before(columns.end);
     ATTENTILE_UNROLL
@@ -31,12 +31,29 @@ class RangeMask {
     }
   }
 
-  ATTENTILE_DEVICE void apply(Accumulator<kColumns>& scores) const {
+  // Keeps the slots for which keeps(slot) holds. A loop, to spare code and registers.
+  template <class Keeps>
+  ATTENTILE_DEVICE void keep_if(int row, Keeps keeps) {
+    ATTENTILE_UNROLL
+    for (int word = 0; word < kWords; ++word) {
+      uint32_t kept = 0;
+      ATTENTILE_NO_UNROLL
+      for (int four = 0; four < lesser(8, Accumulator<kColumns>::kSlots / 4 - 8 * word); ++four) {
+        ATTENTILE_UNROLL
+        for (int bit = 0; bit < 4; ++bit) {
+          if (keeps(32 * word + 4 * four + bit)) kept |= 1U << bit << 4 * four;
+        }
+      }
+      kept_[row][word] = kept;
+    }
+  }
+
+  ATTENTILE_DEVICE void apply(Accumulator<kColumns>& scores, float replacement) const {
     ATTENTILE_UNROLL
     for (int row = 0; row < kThreadRows; ++row) {
       ATTENTILE_UNROLL
       for (int slot = 0; slot < scores.kSlots; ++slot) {
-        if ((kept_[row][slot / 32] & 1U << slot % 32) == 0) scores.at(row, slot) = -kInfinity;
+        if ((kept_[row][slot / 32] & 1U << slot % 32) == 0) scores.at(row, slot) = replacement;
       }
     }
   }

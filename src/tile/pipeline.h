@@ -31,9 +31,9 @@ class Cursor {
 template <int kStages>
 class Pipeline {
  public:
-  ATTENTILE_DEVICE void init(int reading_warps) {
+  ATTENTILE_DEVICE void init(int reading_warps, int loads = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
-      ptx::mbarrier_init(full_[stage], 1);
+      ptx::mbarrier_init(full_[stage], loads);
       ptx::mbarrier_init(empty_[stage], reading_warps);
     }
   }
@@ -42,8 +42,15 @@ class Pipeline {
     ptx::mbarrier_wait(empty_[at.stage()], at.parity() ^ 1U);
   }
 
-  // The writer arrives here once, with the bytes that it has asked for.
+  // The writer arrives here once for each load, with the bytes that it has asked for.
   ATTENTILE_DEVICE ptx::Mbarrier& full(Cursor<kStages> at) { return full_[at.stage()]; }
+
+  // The writer's whole warp hands over a stage that no load is bound for.
+  ATTENTILE_DEVICE void fill_without_loads(Cursor<kStages> at, int loads = 1) {
+    ptx::sync_warp();
+    if (!ptx::elect_one()) return;
+    for (int load = 0; load < loads; ++load) ptx::mbarrier_arrive(full(at));
+  }
 
   ATTENTILE_DEVICE void wait_full(Cursor<kStages> at) { ptx::mbarrier_wait(full(at), at.parity()); }
 

@@ -43,6 +43,18 @@ ATTENTILE_DEVICE void start_a_b(Accumulator<kColumns>& result, const Operand<Ele
   ptx::wgmma_commit();
 }
 
+// result = aᵀ · b, for the panels at which the two start
+template <class Element, int kDepth, int kLeftColumns, int kRightColumns>
+ATTENTILE_DEVICE void start_at_b(Accumulator<kPanelColumns>& result,
+                                 SharedOperand<Element, kDepth, kLeftColumns> a,
+                                 SharedOperand<Element, kDepth, kRightColumns> b) {
+  ATTENTILE_UNROLL
+  for (int step = 0; step < kDepth / 16; ++step) {
+    ptx::wgmma_transposed<Element>(result.sums, a.rows(step), b.rows(step), step > 0);
+  }
+  ptx::wgmma_commit();
+}
+
 // Waits for `result`, which kLater products were started after.
 template <int kLater, int kColumns>
 ATTENTILE_DEVICE void finish(Accumulator<kColumns>& result) {

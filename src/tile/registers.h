@@ -30,7 +30,16 @@ ATTENTILE_DEVICE int thread_row(int row) {
 
 // A thread's slot s of a row is column first_column() + slot_offset(s).
 ATTENTILE_DEVICE int first_column() { return 2 * lane_in_quad(); }
-constexpr int slot_offset(int slot) { return slot / 2 * 8 + slot % 2; }
+constexpr int slot_offset(uint32_t slot) { return static_cast<int>(slot / 2 * 8 + slot % 2); }
+
+// A slot's entry of an array over the columns, which is aligned so that two slots share a load.
+ATTENTILE_DEVICE float column_value(const float* values, int slot) {
+  struct alignas(8) Pair {
+    float values[2];
+  };
+  const Pair pair = reinterpret_cast<const Pair*>(values)[slot / 2 * 4 + ptx::thread_index() % 4];
+  return pair.values[slot % 2];
+}
 
 ATTENTILE_DEVICE float quad_max(float value) {
   value = ptx::max(value, ptx::shuffle_xor(value, 1));
@@ -57,6 +66,10 @@ struct Accumulator {
     for (int i = 0; i < kColumns / 2; ++i) visit(sums[i], i / 2 % 2, i / 4 * 2 + i % 2);
   }
 
+  ATTENTILE_DEVICE void clear() {
+    for_each([](float& value, int, int) { value = 0; });
+  }
+
   ATTENTILE_DEVICE void pin() {
     for_each([](float& value, int, int) { ptx::pin(value); });
   }
@@ -78,17 +91,29 @@ struct Operand {
   }
 
   template <int kRows>
-  ATTENTILE_DEVICE void load(const SharedTile<Element, kRows, kColumns>& source, int first_row) {
-    const int lane = ptx::lane_index();
-    const int row = first_row + thread_row(0) / 16 * 16 + lane % 16;
+  ATTENTILE_DEVICE void load(SharedTile<Element, kRows, kColumns>& source, int first_row) {
     ATTENTILE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      ptx::load_matrices(words[step], source.chunk(row, 2 * step + lane / 16));
+      ptx::load_matrices(words[step], matrix_row(source, first_row, step));
     }
     pin();
   }
 
+  template <int kRows>
+  ATTENTILE_DEVICE void store(SharedTile<Element, kRows, kColumns>& target, int first_row) const {
+    ATTENTILE_UNROLL
+    for (int step = 0; step < kSteps; ++step) {
+      ptx::store_matrices(matrix_row(target, first_row, step), words[step]);
+    }
+  }
+
  private:
+  template <class Tile>
+  ATTENTILE_DEVICE static Chunk* matrix_row(Tile& tile, int first_row, int step) {
+    const int thread = ptx::thread_index() % kWarpgroupThreads;
+    return tile.chunk(first_row + thread / 32 * 16 + thread % 16, 2 * step + thread / 16 % 2);
+  }
+
   ATTENTILE_DEVICE void pin() {
     ATTENTILE_UNROLL
     for (int i = 0; i < 4 * kSteps; ++i) ptx::pin(words[i / 4][i % 4]);

@@ -35,6 +35,14 @@ class SharedOperand {
     return moved;
   }
 
+  // Starts at a later panel, for a product that takes only 64 columns.
+  ATTENTILE_DEVICE SharedOperand panel(uint32_t index) const {
+    SharedOperand moved = *this;
+    moved.low_ += index * (kPanelBytes / 16);
+    ptx::pin(moved.low_);
+    return moved;
+  }
+
   // Descriptors of the 16 columns, or the 16 rows, that one instruction contracts.
   ATTENTILE_DEVICE uint64_t columns(int step) const {
     return at(step / 4 * kPanelBytes + step % 4 * 32);
@@ -62,8 +70,8 @@ struct alignas(1024) SharedTile {
 
   Chunk chunks[kPanels][kRows][8];
 
-  ATTENTILE_DEVICE const Chunk* chunk(int row, int index) const {
-    return &chunks[index / 8][row][(index % 8) ^ (row % 8)];
+  ATTENTILE_DEVICE Chunk* chunk(uint32_t row, uint32_t index) {
+    return &chunks[index / 8][row][(index ^ row) % 8];
   }
 
   ATTENTILE_DEVICE SharedOperand<Element, kRows, kColumns> operand(int first_row = 0) const {
@@ -91,7 +99,7 @@ struct alignas(1024) SharedTile {
   ATTENTILE_DEVICE void zero_row(int row) {
     ATTENTILE_NO_UNROLL
     for (int index = 0; index < 8 * kPanels; ++index) {
-      chunks[index / 8][row][(index ^ row) % 8] = {};
+      *chunk(row, index) = {};
     }
   }
 };

@@ -22,6 +22,9 @@ struct FastMath {
   ATTENTILE_DEVICE static float reciprocal(float x) { return ptx::reciprocal(x); }
 };
 
+// Never fused into a later addition, so that forward and backward round a huge logit alike.
+ATTENTILE_DEVICE float rounded_product(float a, float b) { return ptx::fma(a, b, 0.0F); }
+
 class OnlineSoftmax {
  public:
   // Takes the references from the rows' first block.
@@ -71,7 +74,8 @@ class OnlineSoftmax {
   }
 
   ATTENTILE_DEVICE RowResult finish(int row, float sink, const SoftmaxScale& scale) const {
-    return finish_row<FastMath>(reference_[row] * scale.to_logit, quad_sum(sum_[row]), sink);
+    return finish_row<FastMath>(rounded_product(reference_[row], scale.to_logit),
+                                quad_sum(sum_[row]), sink);
   }
 
   // finish().output_scale, to the bit, where there is no sink.

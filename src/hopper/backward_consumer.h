@@ -1,0 +1,344 @@
+// A consumer warpgroup: the gradients of 64 rows of each work, which are queries or keys.
+//
+// With rows of queries, a step makes S = Q·Kᵀ and dP = dO·Vᵀ, and adds dS·K to dQ. With rows of
+// keys it makes their transposes by the same two products, and adds dSᵀ·Q to dK and Pᵀ·dO to dV.
+#pragma once
+
+#include <cfloat>
+#include <cstdint>
+
+#include "core/schedule.h"
+#include "hopper/backward_params.h"
+#include "hopper/backward_shared.h"
+#include "hopper/block.h"
+#include "hopper/general_scores.h"
+#include "ptx/global.h"
+#include "ptx/math.h"
+#include "ptx/thread.h"
+#include "tile/masking.h"
+#include "tile/pipeline.h"
+#include "tile/product.h"
+#include "tile/registers.h"
+#include "tile/store.h"
+
+namespace attentile::hopper {
+
+template <class Config>
+class BackwardConsumer {
+ public:
+  using Shared = BackwardShared<Config>;
+
+  ATTENTILE_DEVICE BackwardConsumer(const BackwardParams& params, Shared& shared, int warpgroup)
+      : params_(params), shared_(shared), warpgroup_(warpgroup) {}
+
+  ATTENTILE_DEVICE void run() {
+    for (;; slot_at_.advance(), row_at_.advance()) {
+      shared_.row_pipeline.wait_full(row_at_);
+      if (!ptx::any_lane(work().exists())) return;
+      start_work();
+      do {
+        shared_.column_pipeline.wait_full(at_);
+        block_ = shared_.blocks[at_.stage()];
+        step();
+        at_.advance();
+      } while (!block_.warp_has(Block::kLast));
+      shared_.row_pipeline.release(row_at_);
+      store_gradients();
+    }
+  }
+
+ private:
+  using Element = typename Config::Element;
+  static constexpr int kColumns = Config::kColumns;
+  static constexpr int kThreadRows = tile::kThreadRows;
+  using Scores = tile::Accumulator<kColumns>;
+  using Factor = tile::Operand<Element, kColumns>;
+
+  ATTENTILE_DEVICE const Work& work() const { return shared_.works[slot_at_.stage()]; }
+  ATTENTILE_DEVICE int first_row() const { return warpgroup_ * tile::kWarpgroupRows; }
+
+  // The token is outside the work's for a row that it does not use.
+  ATTENTILE_DEVICE RowIndex row_at(int index) const {
+    const RowIndex in_tile = Config::kByKeys
+                                 ? RowIndex{first_row() + index, 0}
+                                 : params_.schedule.tiling.rows.row(first_row() + index);
+    return {work().tokens.begin + in_tile.token, work().head + in_tile.head};
+  }
+
+  // An unused row stands in for the nearest token in use, so that it reads only valid memory.
+  ATTENTILE_DEVICE RowIndex readable_row(int index) const {
+    const RowIndex at = row_at(index);
+    return {clamped(at.token, 0, work().tokens.end - 1), at.head};
+  }
+
+  ATTENTILE_DEVICE void start_work() {
+    if constexpr (Config::kMakesScoring) d_scoring_.clear();
+    if constexpr (Config::kMakesValues) d_values_.clear();
+    if constexpr (!Config::kByKeys) {
+      ATTENTILE_UNROLL
+      for (int row = 0; row < kThreadRows; ++row) {
+        const RowIndex at = readable_row(tile::thread_row(row));
+        own_[row] = params_.queries.statistics[offset_of(
+            params_.queries.strides, work().sequence.q_slab, at.token, at.head)];
+      }
+    }
+  }
+
+  // Whether the band and the masks hide the block from all of the warpgroup's rows.
+  ATTENTILE_DEVICE bool sees_nothing() const {
+    if (Config::kGeneral && block_.warp_has(Block::kHidden)) return true;
+    if (!block_.warp_has(Block::kPartial)) return false;
+    const Range rows{row_at(0).token, row_at(tile::kWarpgroupRows - 1).token + 1};
+    const Range used = rows.intersect({0, work().tokens.end});
+    const Range seen = params_.schedule.tiling.band.keys_of_any(work().sequence, used);
+    return ptx::any_lane(used.empty() ||
+                         seen.intersect({block_.first, block_.first + kColumns}).empty());
+  }
+
+  ATTENTILE_DEVICE void step() {
+    // A fused kernel's warpgroups need each other's dS.
+    if (!Config::kFused && sees_nothing()) return shared_.column_pipeline.release(at_);
+
+    const auto scoring = shared_.column_scoring[0].operand().in_stage(at_.stage());
+    const auto mixing = shared_.column_mixing[0].operand().in_stage(at_.stage());
+    Scores weights;
+    Scores d_scores;
+    ptx::wgmma_fence();
+    tile::start_a_bt(weights, row_operand(shared_.row_scoring), scoring);
+    if constexpr (Config::kMakesScoring) {
+      tile::start_a_bt(d_scores, row_operand(shared_.row_mixing), mixing);
+    }
+    tile::ElementMask<kColumns> band_mask;
+    if (block_.warp_has(Block::kPartial)) {
+      const RowIndex rows[kThreadRows] = {readable_row(tile::thread_row(0)),
+                                          readable_row(tile::thread_row(1))};
+      set_band(band_mask, params_.schedule.tiling.band, work().sequence, rows, block_.first);
+    }
+    if constexpr (Config::kGeneral) {
+      differentiate_general(weights, d_scores, band_mask);
+    } else {
+      differentiate_plain(weights, d_scores, band_mask);
+    }
+
+    Factor rounded_weights;
+    Factor rounded_d_scores;
+    if constexpr (Config::kMakesValues) rounded_weights.round_from(weights);
+    if constexpr (Config::kMakesScoring) rounded_d_scores.round_from(d_scores);
+    if constexpr (Config::kFused) share_d_scores(rounded_d_scores);
+    ptx::wgmma_fence();
+    if constexpr (Config::kMakesValues) tile::start_a_b(d_values_, rounded_weights, mixing, true);
+#if TUNE_ORDER == 1
+    tile::Accumulator<64> d_queries;
+    if constexpr (Config::kFused) start_d_queries(d_queries);
+    if constexpr (Config::kMakesScoring)
+      tile::start_a_b(d_scoring_, rounded_d_scores, scoring, true);
+    if constexpr (Config::kFused) {
+      tile::finish<1>(d_queries);
+      add_d_queries(d_queries, shared_.queries[at_.stage()].head);
+    }
+    finish_step();
+#else
+    if constexpr (Config::kMakesScoring)
+      tile::start_a_b(d_scoring_, rounded_d_scores, scoring, true);
+    if constexpr (Config::kFused) {
+      tile::Accumulator<64> d_queries;
+      start_d_queries(d_queries);
+      const int32_t head = shared_.queries[at_.stage()].head;
+      finish_step();
+      d_queries.pin();
+      add_d_queries(d_queries, head);
+    } else {
+      finish_step();
+    }
+#endif
+  }
+
+  template <class Tile>
+  ATTENTILE_DEVICE auto row_operand(const Tile* stages) const {
+    return stages[0].operand(first_row()).in_stage(row_at_.stage());
+  }
+
+  ATTENTILE_DEVICE void finish_step() {
+    if constexpr (Config::kMakesScoring) tile::finish<0>(d_scoring_);
+    if constexpr (Config::kMakesValues) tile::finish<0>(d_values_);
+    shared_.column_pipeline.release(at_);
+  }
+
+  ATTENTILE_DEVICE float offset(int row, int slot, bool of_logit) const {
+    if constexpr (Config::kByKeys) {
+      return tile::column_value(shared_.queries[at_.stage()].offsets, slot);
+    } else {
+      return exponent_offset(own_[row].lse, of_logit);
+    }
+  }
+
+  ATTENTILE_DEVICE float delta(int row, int slot) const {
+    if constexpr (Config::kByKeys) {
+      return tile::column_value(shared_.queries[at_.stage()].deltas, slot);
+    } else {
+      return own_[row].delta;
+    }
+  }
+
+  ATTENTILE_DEVICE bool has_huge_lse() const {
+    if constexpr (Config::kByKeys) {
+      return block_.warp_has(Block::kHuge);
+    } else {
+      return ptx::any_lane(is_huge(own_[0].lse) || is_huge(own_[1].lse));
+    }
+  }
+
+  // At most 1, which only the LSE's own rounding could make it pass.
+  ATTENTILE_DEVICE float weight_of_logit(float logit, int row, int slot) const {
+    return ptx::exp2_saturated((logit + offset(row, slot, true)) * kLog2E);
+  }
+
+  // Turns S into P and dP into dS, less the scale.
+  ATTENTILE_DEVICE void differentiate_plain(Scores& weights, Scores& d_scores,
+                                            const tile::ElementMask<kColumns>& band_mask) {
+    tile::finish<Config::kMakesScoring ? 1 : 0>(weights);
+    if (block_.warp_has(Block::kPartial)) band_mask.apply(weights, -kInfinity);
+    const float scale = params_.score.scale;
+    if (has_huge_lse()) {
+      weights.for_each([&](float& score, int row, int slot) {
+        score = weight_of_logit(tile::rounded_product(score, scale), row, slot);
+      });
+    } else {
+      // The free -|x| keeps a row of zeros before key 0, which no LSE bounds, from overflowing.
+      weights.for_each([&](float& score, int row, int slot) {
+        score = ptx::exp2(-ptx::abs(ptx::fma(score, scale * kLog2E, offset(row, slot, false))));
+      });
+    }
+    if constexpr (Config::kMakesScoring) {
+      tile::finish<0>(d_scores);
+      d_scores.for_each([&](float& value, int row, int slot) {
+        value = weights.at(row, slot) * (value - delta(row, slot));
+      });
+    }
+  }
+
+  // Likewise with every option. The weights end as dropout leaves them, less its scale.
+  ATTENTILE_DEVICE void differentiate_general(Scores& weights, Scores& d_scores,
+                                              const tile::ElementMask<kColumns>& band_mask) {
+    const Score& score = shared_.score;
+    const Dropout& dropout = shared_.dropout;
+    const ScorePlace<Config::kByKeys> place = score_place();
+    tile::ElementMask<kColumns> kept;
+    const bool drops = params_.dropout.seed != nullptr;
+    if (drops) draw_dropout(kept, dropout, place);
+
+    tile::finish<0>(weights);
+    scale_scores(weights, score);
+    if constexpr (Config::kMakesScoring) {
+      d_scores.pin();
+      if (drops) kept.apply(d_scores, 0);
+      const float kept_scale = dropout.kept_scale;
+      d_scores.for_each([&](float& value, int row, int slot) {
+        value = ptx::fma(value, kept_scale, -delta(row, slot));
+      });
+      if (params_.score.softcap > 0) {
+        const float inverse_cap = ptx::reciprocal(greater(score.softcap, FLT_MIN));
+        d_scores.for_each([&](float& value, int row, int slot) {
+          const float tanh = weights.at(row, slot) * inverse_cap;
+          value *= ptx::fma(-tanh, tanh, 1.0F);
+        });
+      }
+    }
+
+    add_score_terms<Element>(weights, score, params_.schedule.tiling.band, place);
+    if (block_.warp_has(Block::kPartial)) band_mask.apply(weights, -kInfinity);
+    weights.for_each([&](float& logit, int row, int slot) {
+      logit = weight_of_logit(logit, row, slot);
+      if constexpr (Config::kMakesScoring) d_scores.at(row, slot) *= logit;
+    });
+    if (Config::kMakesValues && drops) kept.apply(weights, 0);
+  }
+
+  ATTENTILE_DEVICE ScorePlace<Config::kByKeys> score_place() const {
+    ScorePlace<Config::kByKeys> place{
+        work().sequence,
+        {readable_row(tile::thread_row(0)), readable_row(tile::thread_row(1))},
+        block_};
+    if constexpr (Config::kByKeys)
+      place.rows[0].head = place.rows[1].head = shared_.queries[at_.stage()].head;
+    return place;
+  }
+
+  // dQ contracts over both warpgroups' keys, so dSᵀ goes through shared memory.
+  ATTENTILE_DEVICE void share_d_scores(const Factor& d_scores) {
+    d_scores.store(shared_.d_scores[at_.stage()], first_row());
+    ptx::fence_async_proxy();
+    ptx::sync_warp();
+    if (ptx::elect_one()) ptx::mbarrier_arrive(shared_.d_scores_stored[at_.stage()]);
+  }
+
+  // A block's dQ is two squares of 64, one for each warpgroup.
+  ATTENTILE_DEVICE int query_panel() const { return kColumns == 64 ? 0 : warpgroup_; }
+  ATTENTILE_DEVICE int head_panel() const { return kColumns == 64 ? warpgroup_ : 0; }
+
+  ATTENTILE_DEVICE void start_d_queries(tile::Accumulator<64>& d_queries) {
+    static_assert(kColumns * Config::kHeadDim == 2 * 64 * 64 && Config::kConsumers == 2);
+    ptx::mbarrier_wait(shared_.d_scores_stored[at_.stage()], at_.parity());
+    ptx::wgmma_fence();
+    tile::start_at_b(
+        d_queries, shared_.d_scores[0].operand().in_stage(at_.stage()).panel(query_panel()),
+        shared_.row_scoring[0].operand().in_stage(row_at_.stage()).panel(head_panel()));
+  }
+
+  // In the order of columns that BackwardRows gives.
+  ATTENTILE_DEVICE void add_d_queries(tile::Accumulator<64>& d_queries, int32_t head) {
+    const int32_t token = block_.first + 64 * query_panel() + tile::thread_row(0);
+    const int64_t index = offset_of(params_.queries.strides, work().sequence.k_slab, token, head);
+    float* const sums = params_.queries.d_q_sums + index * Config::kHeadDim + 64 * head_panel() +
+                        4 * tile::lane_in_quad();
+    ATTENTILE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row) {
+      ATTENTILE_UNROLL
+      for (int slot = 0; slot < d_queries.kSlots; slot += 4) {
+        ptx::add_if(token + 8 * row >= 0, sums + (8 * row * Config::kHeadDim + 4 * slot),
+                    d_queries.at(row, slot), d_queries.at(row, slot + 1),
+                    d_queries.at(row, slot + 2), d_queries.at(row, slot + 3));
+      }
+    }
+  }
+
+  ATTENTILE_DEVICE void store_gradients() {
+    if constexpr (Config::kMakesScoring) store(d_scoring_, params_.d_scoring, params_.score.scale);
+    if constexpr (Config::kMakesValues)
+      store(d_values_, params_.d_values, params_.dropout.kept_scale);
+  }
+
+  template <int kWidth>
+  ATTENTILE_DEVICE void store(tile::Accumulator<kWidth>& gradient, const RowOutput& output,
+                              float scale) {
+    // A dead key's row took no part in any other, but is itself meaningless.
+    if (Config::kGeneral && Config::kByKeys && params_.score.key_mask.data != nullptr) {
+      const uint8_t* live = shared_.score.key_mask_of(transposed(work().sequence));
+      const bool kept[kThreadRows] = {live[readable_row(tile::thread_row(0)).token] != 0,
+                                      live[readable_row(tile::thread_row(1)).token] != 0};
+      gradient.for_each([&](float& value, int row, int) { value = kept[row] ? value : 0; });
+    }
+    ATTENTILE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row) {
+      const RowIndex at = row_at(tile::thread_row(row));
+      const bool used = Range{0, work().tokens.end}.contains(at.token);
+      tile::store_row(
+          static_cast<Element*>(output.tensor.data) +
+              offset_of(output.tensor.strides, work().sequence.q_slab, at.token, at.head),
+          used ? output.columns : 0, gradient, row, scale);
+    }
+  }
+
+  const BackwardParams& params_;
+  Shared& shared_;
+  int warpgroup_;
+  tile::Cursor<kWorkSlots> slot_at_;
+  tile::Cursor<Config::kRowStages> row_at_;
+  tile::Cursor<Config::kColumnStages> at_;
+  Block block_;
+  RowStatistics own_[kThreadRows];  // where the rows are queries
+  tile::Accumulator<Config::kHeadDim> d_scoring_;
+  tile::Accumulator<Config::kValueDim> d_values_;
+};
+
+}  // namespace attentile::hopper

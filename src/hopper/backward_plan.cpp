@@ -1,0 +1,177 @@
+// The backward pass's plan: which kernels make the gradients, and the launches of one run.
+//
+// Separate kernels for dQ and for dK and dV take seven products, but each writes its result once, so
+// they are deterministic and need no FP32 copy. One fused kernel takes five, and adds dQ into FP32
+// sums in memory. That pays only where a query sees enough keys to outweigh clearing and converting
+// the sums.
+#include <cstdlib>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "hopper/attention.h"
+#include "hopper/backward_params.h"
+#include "hopper/backward_support.h"
+#include "hopper/plan_parts.h"
+#include "hopper/tile_choice.h"
+#include "ptx/driver.h"
+
+namespace attentile::hopper {
+namespace {
+
+constexpr double kFewestColumnsToFuse = 500;
+
+using Choices = std::vector<Choice<BackwardKernel>>;
+
+class HopperBackwardPlan final : public BackwardPlan {
+ public:
+  HopperBackwardPlan(const AttentionProblem& problem, const Choices& choices, int multiprocessors)
+      : problem_(problem),
+        multiprocessors_(multiprocessors),
+        rows_(backward_rows_shape(problem)),
+        summary_(problem, workspace_) {
+    for (const auto& choice : choices) {
+      const BackwardShape& shape = choice.kernel->shape;
+      passes_.push_back({choice.kernel, SchedulePlan(problem, choice, multiprocessors, workspace_)});
+      if (shape.makes == Makes::kAll) rows_.sum_columns = shape.tile.head_dim;
+    }
+    statistics_offset_ = workspace_.add(rows_.count * sizeof(RowStatistics));
+    // Atomic adds are quickest on whole lines of L2.
+    if (is_fused()) sums_offset_ = workspace_.add(rows_.count * rows_.sum_columns * sizeof(float) + kLineBytes);
+  }
+
+  size_t workspace_bytes() const override { return workspace_.bytes(); }
+
+  std::string describe() const override {
+    std::string text = std::string("backend=") + kBackendName;
+    for (const Pass& pass : passes_) {
+      text.append(" ").append(pass.schedule.describe(pass.kernel->name, pass.kernel->shape.tile));
+    }
+    return text;
+  }
+
+  Status run(const AttentionTensors& tensors, const AttentionGradients& gradients, void* workspace,
+             const Stream& stream) const override {
+    ATTENTILE_TRY(check_layouts(tensors, gradients));
+    ptx::DeviceScope scope;
+    ATTENTILE_TRY(scope.enter(problem_.device));
+
+    BackwardCall call{problem_, tensors, gradients, rows_};
+    call.rows.statistics = part_of<RowStatistics>(workspace, statistics_offset_);
+    if (is_fused()) {
+      const size_t misalignment = (reinterpret_cast<uintptr_t>(workspace) + sums_offset_) % kLineBytes;
+      call.rows.d_q_sums = part_of<float>(workspace, sums_offset_ + kLineBytes - misalignment);
+    }
+    BackwardParams params{};
+    params.queries = call.rows;
+    params.group = narrow(problem_.q_heads / problem_.k_heads);
+    params.score = make_score(problem_, tensors);
+    params.dropout = make_dropout(problem_, tensors);
+
+    const ptx::Launch launch = base_launch(problem_, multiprocessors_, stream);
+    ATTENTILE_TRY(launch_row_statistics(launch, call));
+    ATTENTILE_TRY(summary_.prepare(launch, problem_, tensors, workspace, params.mask_summary));
+    for (const Pass& pass : passes_) ATTENTILE_TRY(run_pass(pass, launch, call, workspace, params));
+    if (is_fused()) ATTENTILE_TRY(launch_d_q_from_sums(launch, call));
+    return launch_optional_gradients(launch, call);
+  }
+
+ private:
+  static constexpr size_t kLineBytes = 128;
+
+  struct Pass {
+    const BackwardKernel* kernel;
+    SchedulePlan schedule;
+  };
+
+  bool is_fused() const { return rows_.sum_columns > 0; }
+
+  static Status check_layouts(const AttentionTensors& tensors, const AttentionGradients& gradients) {
+    ATTENTILE_TRY(check_layout("q", tensors.q));
+    ATTENTILE_TRY(check_layout("k", tensors.k));
+    ATTENTILE_TRY(check_layout("v", tensors.v));
+    ATTENTILE_TRY(check_layout("out", tensors.out));
+    ATTENTILE_TRY(check_layout("d_out", gradients.d_out));
+    ATTENTILE_TRY(check_layout("d_q", gradients.d_q));
+    ATTENTILE_TRY(check_layout("d_k", gradients.d_k));
+    return check_layout("d_v", gradients.d_v);
+  }
+
+  Status run_pass(const Pass& pass, ptx::Launch launch, const BackwardCall& call, void* workspace,
+                  BackwardParams& params) const {
+    const Makes makes = pass.kernel->shape.makes;
+    const bool by_queries = makes == Makes::kQueries;
+    params.d_scoring = {by_queries ? call.gradients.d_q : call.gradients.d_k, narrow(problem_.head_dim)};
+    params.d_values = {call.gradients.d_v, by_queries ? 0 : narrow(problem_.value_dim)};
+    const RowOutputs outputs{narrow(by_queries ? problem_.q_heads : problem_.k_heads),
+                             params.d_scoring, params.d_values, {}};
+    ATTENTILE_TRY(pass.schedule.prepare(launch, problem_, call.tensors, outputs, workspace, params.schedule));
+    if (pass.schedule.blocks() == 0) return {};
+
+    const RowTiling& rows = params.schedule.tiling.rows;
+    const int columns = pass.kernel->shape.tile.columns;
+    const RowAxis column_axis = by_queries ? RowAxis::kKeys : RowAxis::kQueries;
+    ATTENTILE_TRY(map_side(call, row_axis(makes), rows.heads.value(), rows.tokens.value(), params.rows));
+    ATTENTILE_TRY(map_side(call, column_axis, 1, columns, params.columns));
+    launch.blocks = pass.schedule.blocks();
+    return pass.kernel->launch(launch, params);
+  }
+
+  Status map_side(const BackwardCall& call, RowAxis side, int heads, int tokens,
+                  SideMaps& maps) const {
+    const AttentionTensors& tensors = call.tensors;
+    const bool queries = side == RowAxis::kQueries;
+    const TensorMapper mapper(problem_, side, heads, tokens, queries ? tensors.k.data : tensors.q.data);
+    ATTENTILE_TRY(mapper.map(queries ? tensors.q : tensors.k, problem_.head_dim, maps.scoring));
+    return mapper.map(queries ? call.gradients.d_out : tensors.v, problem_.value_dim, maps.mixing);
+  }
+
+  AttentionProblem problem_;
+  int multiprocessors_;
+  BackwardRows rows_;
+  WorkspaceLayout workspace_;
+  MaskSummaryPlan summary_;
+  std::vector<Pass> passes_;
+  size_t statistics_offset_ = 0;
+  size_t sums_offset_ = 0;
+};
+
+Status choose_passes(const AttentionProblem& problem, const ptx::DeviceInfo& device,
+                     Choices& choices) {
+  const auto add = [&](Makes makes) -> Status {
+    const char* tune = std::getenv(makes == Makes::kQueries ? "TQ" : makes == Makes::kValues ? "TV" : "TK");  // TUNE
+    const auto admit = [&](const BackwardKernel& kernel) { return kernel.shape.makes == makes
+      && (tune == nullptr || std::string(kernel.name).find(tune) != std::string::npos)  // TUNE
+    ; };
+    Choice<BackwardKernel> choice{};
+    ATTENTILE_TRY(choose_kernel(backward_kernels(), admit, row_axis(makes), problem, device, choice));
+    choices.push_back(choice);
+    return {};
+  };
+
+  ATTENTILE_TRY(add(Makes::kQueries));
+  bool should_fuse = problem.deterministic == 0 && choices[0].mean_columns >= kFewestColumnsToFuse;
+  if (const char* e = std::getenv("TF")) should_fuse = *e == '1';  // TUNE
+  if (should_fuse && add(Makes::kAll).ok()) {
+    choices.erase(choices.begin());
+    return {};
+  }
+  // The widest heads leave registers for one gradient at a time.
+  if (add(Makes::kKeysAndValues).ok()) return {};
+  ATTENTILE_TRY(add(Makes::kKeys));
+  return add(Makes::kValues);
+}
+
+}  // namespace
+
+Status plan_backward(const AttentionProblem& problem, std::unique_ptr<BackwardPlan>& plan) {
+  ptx::DeviceInfo device{};
+  ATTENTILE_TRY(admit_problem(problem, device));
+  Choices choices;
+  ATTENTILE_TRY(choose_passes(problem, device, choices));
+  plan = std::make_unique<HopperBackwardPlan>(problem, choices, device.multiprocessors);
+  return {};
+}
+
+}  // namespace attentile::hopper

@@ -1,0 +1,176 @@
+// The producer warpgroup's three warps: one schedules, one loads the rows, and one the columns.
+#pragma once
+
+#include <cstdint>
+
+#include "core/schedule.h"
+#include "hopper/backward_params.h"
+#include "hopper/backward_shared.h"
+#include "hopper/block.h"
+#include "hopper/work_queue.h"
+#include "ptx/mbarrier.h"
+#include "ptx/thread.h"
+#include "ptx/tma.h"
+#include "tile/pipeline.h"
+
+namespace attentile::hopper {
+
+template <class Config>
+class BackwardProducer {
+ public:
+  using Shared = BackwardShared<Config>;
+
+  ATTENTILE_DEVICE BackwardProducer(const BackwardParams& params, Shared& shared)
+      : params_(params), shared_(shared) {}
+
+  ATTENTILE_DEVICE void schedule() {
+    post_works(params_.schedule, kColumns, shared_.work_pipeline,
+               [&](uint32_t slot, const Work& work) { shared_.works[slot] = work; });
+  }
+
+  ATTENTILE_DEVICE void load_rows() {
+    tile::Cursor<Config::kRowStages> at;
+    for (;; inbox_.advance(), at.advance()) {
+      const Work& work = shared_.works[inbox_.wait(shared_.work_pipeline)];
+      const bool exists = ptx::any_lane(work.exists());
+      inbox_.release(shared_.work_pipeline);
+      const int head = work.head;
+      const int token = work.tokens.begin;
+      const int slab = work.sequence.q_slab;
+      // A single stage is refilled at the last moment, so its load had better hit L2.
+      if (Config::kRowStages == 1 && exists && ptx::elect_one()) {
+        shared_.row_scoring[0].prefetch(params_.rows.scoring, head, token, slab);
+        if constexpr (Config::kMakesScoring) {
+          shared_.row_mixing[0].prefetch(params_.rows.mixing, head, token, slab);
+        }
+      }
+      shared_.row_pipeline.wait_empty(at);
+      if (!exists) return shared_.row_pipeline.fill_without_loads(at, Shared::kRowLoads);
+      if (ptx::elect_one()) {
+        const RowTiling& tiling = params_.schedule.tiling.rows;
+        const int rows = tiling.heads.value() * tiling.tokens.value();
+        ptx::Mbarrier& full = shared_.row_pipeline.full(at);
+        shared_.row_scoring[at.stage()].load(params_.rows.scoring, head, token, slab, full,
+                                             ptx::Eviction::kFirst, rows);
+        if constexpr (Config::kMakesScoring) {
+          shared_.row_mixing[at.stage()].load(params_.rows.mixing, head, token, slab, full,
+                                              ptx::Eviction::kFirst, rows);
+        }
+      }
+    }
+  }
+
+  // Rows of keys meet each block of queries once for every head of their group. They go from the
+  // last block back: under a causal mask all tiles share that end, and so share what is in L2.
+  ATTENTILE_DEVICE void load_columns() {
+    const int32_t heads = Config::kByKeys ? greater(params_.group, 1) : 1;
+    for (;; inbox_.advance()) {
+      const Work& work = shared_.works[inbox_.wait(shared_.work_pipeline)];
+      if (!ptx::any_lane(work.exists())) return;
+      const int32_t count = ptx::shuffle(work.blocks.count, 0);
+      const int32_t first = ptx::shuffle(work.blocks.first_key, 0);
+      const int32_t first_head = ptx::shuffle(work.k_head, 0) * heads;
+      const int32_t ask_at = lesser(count - 1, Config::kByKeys && heads > 2 ? 0 : kLeadBlocks - 1);
+      ATTENTILE_NO_UNROLL
+      for (int32_t left = count - 1; left >= 0; --left) {
+        if (left == ask_at) inbox_.release(shared_.work_pipeline);
+        const int32_t column = first + (Config::kByKeys ? left : count - 1 - left) * kColumns;
+        ATTENTILE_NO_UNROLL
+        for (int32_t member = 0; member < heads; ++member) {
+          load_block(work, column, first_head + member, left == 0 && member == heads - 1);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr int kColumns = Config::kColumns;
+  static constexpr int kColumnsPerLane = ceil_div(kColumns, tile::kWarpThreads);
+
+  ATTENTILE_DEVICE uint32_t inspect(const Work& work, Range columns, int32_t head) const {
+    if constexpr (!Config::kGeneral) {
+      return 0;
+    } else if constexpr (Config::kByKeys) {
+      return ScoreRegion<Config::kRows>{
+          transposed(work.sequence), {head, head + 1}, columns, work.tokens}
+          .inspect(params_.score, params_.mask_summary);
+    } else {
+      const Range heads{work.head, work.head + params_.schedule.tiling.rows.heads.value()};
+      return ScoreRegion<kColumns>{work.sequence, heads, work.tokens, columns}.inspect(
+          params_.score, params_.mask_summary);
+    }
+  }
+
+  // A hidden block is left out, unless it has to tell the consumers that the work has ended.
+  ATTENTILE_DEVICE void load_block(const Work& work, int32_t first, int32_t head, bool last) {
+    const Range columns{first, first + kColumns};
+    Block block{first, inspect(work, columns, head)};
+    if (block.has(Block::kHidden) && !last) return;
+    if (last) block.flags |= Block::kLast;
+    if (!work.common_keys.covers(columns)) block.flags |= Block::kPartial;
+
+    if constexpr (Config::kByKeys) {
+      wait_and_describe_queries(work, block, head);
+    } else {
+      shared_.column_pipeline.wait_empty(at_);
+    }
+    const bool has_dead_keys = !Config::kByKeys && block.has(Block::kHasDeadKeys);
+    auto& scoring = shared_.column_scoring[at_.stage()];
+    auto& mixing = shared_.column_mixing[at_.stage()];
+    if (ptx::elect_one()) {
+      shared_.blocks[at_.stage()] = block;
+      ptx::Mbarrier& done = has_dead_keys ? shared_.landed : shared_.column_pipeline.full(at_);
+      const int slab = work.sequence.k_slab;
+      scoring.load(params_.columns.scoring, head, first, slab, done, ptx::Eviction::kNormal);
+      mixing.load(params_.columns.mixing, head, first, slab, done, ptx::Eviction::kNormal);
+    }
+    if (has_dead_keys) {
+      ptx::mbarrier_wait(shared_.landed, landed_at_.parity());
+      landed_at_.advance();
+      zero_dead_keys(scoring, params_.score.key_mask_of(work.sequence), first);
+      zero_dead_keys(mixing, params_.score.key_mask_of(work.sequence), first);
+      ptx::fence_async_proxy();
+      shared_.column_pipeline.fill_without_loads(at_, Shared::kColumnLoads);
+    }
+    at_.advance();
+  }
+
+  // The statistics are on their way while the stage is still in use.
+  ATTENTILE_DEVICE void wait_and_describe_queries(const Work& work, Block& block, int32_t head) {
+    const int32_t first = block.first;
+    const int lane = ptx::lane_index();
+    const RowStatistics* statistics =
+        params_.queries.statistics +
+        offset_of(params_.queries.strides, work.sequence.k_slab, first + lane, head);
+    RowStatistics own[kColumnsPerLane];
+    bool huge = false;
+    ATTENTILE_UNROLL
+    for (int i = 0; i < kColumnsPerLane; ++i) {
+      const int column = lane + tile::kWarpThreads * i;
+      const bool exists = column < kColumns && first + column >= 0 && params_.group > 0;
+      own[i] = exists ? statistics[column - lane] : RowStatistics{kInfinity, 0};
+      huge = huge || is_huge(own[i].lse);
+    }
+    if (ptx::any_lane(huge)) block.flags |= Block::kHuge;
+    shared_.column_pipeline.wait_empty(at_);
+    auto& queries = shared_.queries[at_.stage()];
+    ATTENTILE_UNROLL
+    for (int i = 0; i < kColumnsPerLane; ++i) {
+      const int column = lane + tile::kWarpThreads * i;
+      if (column >= kColumns) continue;
+      queries.offsets[column] =
+          exponent_offset(own[i].lse, Config::kGeneral || block.has(Block::kHuge));
+      queries.deltas[column] = own[i].delta;
+    }
+    if (lane == 0) queries.head = head;
+    ptx::sync_warp();
+  }
+
+  const BackwardParams& params_;
+  Shared& shared_;
+  WorkInbox inbox_;
+  tile::Cursor<Config::kColumnStages> at_;
+  tile::Cursor<1> landed_at_;
+};
+
+}  // namespace attentile::hopper

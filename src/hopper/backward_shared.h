@@ -1,0 +1,95 @@
+// The backward kernel's compile-time configuration and its shared memory.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "hopper/backward_params.h"
+#include "hopper/block.h"
+#include "hopper/tile_config.h"
+#include "hopper/work_queue.h"
+#include "ptx/math.h"
+#include "ptx/mbarrier.h"
+#include "tile/pipeline.h"
+#include "tile/shared.h"
+
+namespace attentile::hopper {
+
+// `Row::kShape` is a BackwardShape.
+template <class Row>
+struct BackwardConfig : TileConfig<Row> {
+  static constexpr int kRowStages = Row::kShape.row_stages;
+  static constexpr int kColumnStages = Row::kShape.column_stages;
+  static constexpr Makes kMakes = Row::kShape.makes;
+
+  static constexpr bool kByKeys = kMakes != Makes::kQueries;
+  static constexpr bool kMakesScoring = kMakes != Makes::kValues;  // dQ or dK, and so needs dS
+  static constexpr bool kMakesValues = kByKeys && kMakes != Makes::kKeys;
+  static constexpr bool kFused = kMakes == Makes::kAll;
+};
+
+struct Absent {};
+
+template <bool kPresent, class T>
+using Optional = std::conditional_t<kPresent, T, Absent>;
+
+template <class Config>
+struct BackwardShared {
+  template <int kRows, int kColumns>
+  using Tile = tile::SharedTile<typename Config::Element, kRows, kColumns>;
+  static constexpr int kRowStages = Config::kRowStages;
+  static constexpr int kColumnStages = Config::kColumnStages;
+  static_assert(kRowStages + 3 <= kWorkSlots);
+
+  // What is known of a block whose columns are queries.
+  struct alignas(8) Queries {
+    float offsets[Config::kColumns];  // see exponent_offset()
+    float deltas[Config::kColumns];
+    int32_t head;
+  };
+
+  Tile<Config::kRows, Config::kHeadDim> row_scoring[kRowStages];
+  Tile<Config::kColumns, Config::kHeadDim> column_scoring[kColumnStages];
+  Tile<Config::kColumns, Config::kValueDim> column_mixing[kColumnStages];
+  [[no_unique_address]] Optional<Config::kMakesScoring,
+                                 Tile<Config::kRows, Config::kValueDim>[kRowStages]> row_mixing;
+  [[no_unique_address]] Optional<
+      Config::kFused, Tile<Config::kRows, round_up(Config::kColumns, 64)>[kColumnStages]> d_scores;
+  [[no_unique_address]] Optional<Config::kByKeys, Queries[kColumnStages]> queries;
+  Work works[kWorkSlots];
+  Block blocks[kColumnStages];
+  // The compiler would hold these parameters in registers throughout. Read from here, it cannot.
+  Score score;
+  Dropout dropout;
+
+  tile::Pipeline<1> work_pipeline;
+  tile::Pipeline<kRowStages> row_pipeline;
+  tile::Pipeline<kColumnStages> column_pipeline;
+  ptx::Mbarrier d_scores_stored[kColumnStages];
+  ptx::Mbarrier landed;  // for blocks whose dead keys are zeroed before the consumers see them
+
+  static constexpr int kRowLoads = Config::kMakesScoring ? 2 : 1;
+  static constexpr int kColumnLoads = 2;
+
+  ATTENTILE_DEVICE void init_barriers() {
+    constexpr int kLoaderWarps = 2;
+    work_pipeline.init(kLoaderWarps);
+    row_pipeline.init(Config::kConsumerWarps, kRowLoads);
+    column_pipeline.init(Config::kConsumerWarps, kColumnLoads);
+    for (ptx::Mbarrier& barrier : d_scores_stored)
+      ptx::mbarrier_init(barrier, Config::kConsumerWarps);
+    ptx::mbarrier_init(landed, kColumnLoads);
+    ptx::fence_mbarrier_init();
+  }
+};
+
+// A weight is normally exp2(q·k × scale × log2(e) + offset), in one multiply-add. Under a huge LSE
+// the rounding of those factors would show. Then, and in general kernels, it is exp(logit +
+// offset).
+ATTENTILE_DEVICE bool is_huge(float lse) { return ptx::abs(lse) > 1024 && lse != kInfinity; }
+
+ATTENTILE_DEVICE float exponent_offset(float lse, bool of_logit) {
+  return of_logit ? -lse : -kLog2E * lse;
+}
+
+}  // namespace attentile::hopper

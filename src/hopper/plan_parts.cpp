@@ -1,0 +1,154 @@
+#include "hopper/plan_parts.h"
+
+#include <cinttypes>
+#include <utility>
+
+#include "ptx/driver.h"
+
+namespace attentile::hopper {
+namespace {
+
+constexpr int64_t kChunkElements = 8;  // TMA and the stores move 16 bytes at least
+
+Status check_problem(const AttentionProblem& problem) {
+  if (problem.dtype == ATTENTILE_DTYPE_FP32) {
+    return unsupported("dtype is fp32; the %s back end takes bf16 or fp16", kBackendName);
+  }
+  if (problem.head_dim % kChunkElements != 0 || problem.value_dim % kChunkElements != 0) {
+    return unsupported("head_dim is %" PRId64 " and value_dim %" PRId64
+                       "; the %s back end takes multiples of 8, so pad them with zeros",
+                       problem.head_dim, problem.value_dim, kBackendName);
+  }
+  return {};
+}
+
+Status check_device(const AttentionProblem& problem, const ptx::DeviceInfo& device) {
+  if (device.compute_capability != 90) {
+    return unsupported("device %d has compute capability %d.%d; the hopper back end takes 9.0",
+                       problem.device, device.compute_capability / 10,
+                       device.compute_capability % 10);
+  }
+  if (problem.sm_margin >= device.multiprocessors) {
+    return invalid_argument("sm_margin is %d; it must be under the device's %d multiprocessors",
+                            problem.sm_margin, device.multiprocessors);
+  }
+  return {};
+}
+
+uint64_t wide(int64_t value) { return static_cast<uint64_t>(value); }
+
+}  // namespace
+
+Status admit_problem(const AttentionProblem& problem, ptx::DeviceInfo& device) {
+  ATTENTILE_TRY(check_problem(problem));
+  ATTENTILE_TRY(ptx::query_device(problem.device, device));
+  ATTENTILE_TRY(check_device(problem, device));
+  device.multiprocessors -= problem.sm_margin;
+  return {};
+}
+
+Status check_layout(const char* name, const void* data, const Strides& strides) {
+  constexpr int64_t kStrideLimit = int64_t{1} << 39;
+  const int64_t all = strides.batch | strides.token | strides.head;
+  if (reinterpret_cast<uintptr_t>(data) % 16 == 0 && all % kChunkElements == 0 &&
+      all < kStrideLimit) {
+    return {};
+  }
+  return unsupported("%s is at %p with strides (%" PRId64 ", %" PRId64 ", %" PRId64
+                     "); the %s back end takes multiples of 16 bytes, and strides under 2^40 bytes",
+                     name, data, strides.batch, strides.token, strides.head, kBackendName);
+}
+
+ptx::Launch base_launch(const AttentionProblem& problem, int multiprocessors,
+                        const Stream& stream) {
+  // An early launch would wait on the very multiprocessors that a margin keeps free.
+  return {.blocks = multiprocessors,
+          .threads = 0,
+          .overlaps_previous = problem.sm_margin == 0,
+          .stream = stream.cuda_stream};
+}
+
+TensorMapper::TensorMapper(const AttentionProblem& problem, RowAxis side, int heads, int tokens,
+                           const void* spare)
+    : layout_{spare,
+              {kChunkElements, 1, 1, 1},
+              {},
+              {64, static_cast<uint32_t>(heads), static_cast<uint32_t>(tokens), 1}} {
+  const bool queries = side == RowAxis::kQueries;
+  const int64_t all_heads = queries ? problem.q_heads : problem.k_heads;
+  const int64_t all_tokens = queries ? problem.q_tokens : problem.k_tokens;
+  const int64_t slabs =
+      (queries ? packed_q(problem) : packed_k(problem)) ? all_tokens : problem.batch;
+  empty_ = all_heads == 0 || all_tokens == 0 || slabs == 0;
+  if (!empty_) layout_.extents = {0, wide(all_heads), wide(all_tokens), wide(slabs)};
+}
+
+Status TensorMapper::map(const attentile_input& tensor, int64_t columns,
+                         ptx::TensorMap& map) const {
+  ptx::TensorLayout layout = layout_;
+  if (!empty_) {
+    const Strides& strides = tensor.strides;
+    layout.data = tensor.data;
+    layout.extents[0] = wide(columns);
+    layout.stride_bytes = {wide(2 * strides.head), wide(2 * strides.token),
+                           wide(2 * strides.batch)};
+  }
+  return ptx::encode_tensor_map(layout, map);
+}
+
+SchedulePlan::SchedulePlan(const AttentionProblem& problem, const TiledProblem& tiled,
+                           int multiprocessors, WorkspaceLayout& workspace)
+    : tiled_(tiled),
+      blocks_(lesser<int64_t>(tiled.works, multiprocessors)),
+      listed_(has_input(problem, ATTENTILE_INPUT_CU_SEQLENS_Q | ATTENTILE_INPUT_CU_SEQLENS_K |
+                                     ATTENTILE_INPUT_SEQLENS_Q | ATTENTILE_INPUT_SEQLENS_K)) {
+  const bool skips_blocks =
+      problem.mask_dtype != ATTENTILE_DTYPE_NONE || has_input(problem, ATTENTILE_INPUT_KEY_MASK);
+  shared_queue_ = listed_ || (tiled.works > multiprocessors && (tiled.uneven || skips_blocks));
+  if (shared_queue_) {
+    offset_ = workspace.add(sizeof(ScheduleHeader) +
+                            (listed_ ? problem.batch * sizeof(ListedSequence) : 0));
+  }
+}
+
+std::string SchedulePlan::describe(const char* kernel, const TileShape& shape) const {
+  const auto number = [](int64_t value) { return std::to_string(value); };
+  return std::string("kernel=") + kernel + " tile=" + number(shape.rows) + "x" +
+         number(shape.columns) + " packed_heads=" + number(tiled_.tiling.rows.heads.value()) +
+         " schedule=" + (shared_queue_ ? "dynamic" : "static") + " blocks=" + number(blocks_);
+}
+
+Status SchedulePlan::prepare(const ptx::Launch& launch, const AttentionProblem& problem,
+                             const AttentionTensors& tensors, const RowOutputs& outputs,
+                             void* workspace, Schedule& schedule) const {
+  Lengths rows = query_lengths(problem, tensors);
+  Lengths columns = key_lengths(problem, tensors);
+  if (tiled_.axis == RowAxis::kKeys) std::swap(rows, columns);
+  schedule = {};
+  schedule.tiling = tiled_.tiling;
+  if (!listed_ && tiled_.works > 0) {
+    schedule.queries = rows.tokens;
+    schedule.keys = columns.tokens;
+    schedule.works = narrow(tiled_.works);
+    schedule.order = tiled_.tiling.order(narrow(problem.batch), rows.tokens, columns.tokens);
+  }
+  if (!shared_queue_) return {};
+  schedule.header = part_of<ScheduleHeader>(workspace, offset_);
+  if (listed_) {
+    schedule.listed = part_of<ListedSequence>(workspace, offset_ + sizeof(ScheduleHeader));
+  }
+  return launch_schedule(launch, {schedule.header, schedule.listed, narrow(problem.batch), rows,
+                                  columns, tiled_.tiling, tensors.error_flag, outputs});
+}
+
+Status MaskSummaryPlan::prepare(const ptx::Launch& launch, const AttentionProblem& problem,
+                                const AttentionTensors& tensors, void* workspace,
+                                MaskSummary& summary) const {
+  summary = shape_;
+  if (summary.size() == 0) return {};
+  summary.cells = part_of<uint8_t>(workspace, offset_);
+  return launch_mask_summary(launch, {summary, tensors.mask, problem.mask_dtype,
+                                      narrow(problem.mask_tokens), narrow(problem.k_tokens)});
+}
+
+}  // namespace attentile::hopper

@@ -1,0 +1,143 @@
+#include "hopper/tile_choice.h"
+
+#include <cinttypes>
+#include <cstdlib>
+
+#include "core/validate.h"
+
+namespace attentile::hopper {
+namespace {
+
+// The queries or the keys.
+struct Side {
+  bool packed;
+  int64_t tokens;
+  int64_t bound;
+
+  // A length that stands for the whole batch. Of packed ones only the mean and a bound are known.
+  int32_t typical(int64_t batch) const {
+    const int64_t mean = ceil_div(tokens, greater<int64_t>(batch, 1));
+    return static_cast<int32_t>(packed ? lesser(bound, 2 * mean) : bound);
+  }
+};
+
+Tiling make_tiling(const AttentionProblem& problem, const ptx::DeviceInfo& device, int tile_rows,
+                   RowAxis axis, const Sequence& sequence) {
+  // Each half of the chip keeps its own copy of what it reads, two sections are in flight at once,
+  // and the rows' own tensors stream through.
+  constexpr int kSectionsInL2 = 7;
+  const auto k_heads = static_cast<int32_t>(problem.k_heads);
+  const auto group = static_cast<int32_t>(greater<int64_t>(problem.q_heads / k_heads, 1));
+  const bool has_diagonal = problem.causal != 0 || problem.window_left >= 0 ||
+                            problem.window_right >= 0 || problem.chunk > 0;
+  const int64_t section_tokens =
+      device.l2_bytes / kSectionsInL2 / (2 * (problem.head_dim + problem.value_dim));
+
+  if (axis == RowAxis::kQueries) {
+    const RowTiling rows = choose_row_tiling(tile_rows, group, sequence.queries, has_diagonal);
+    return {.rows = rows,
+            .units_per_sequence = Divisor(k_heads * group / rows.heads.value()),
+            .units_per_k_head = Divisor(group / rows.heads.value()),
+            .section_keys = static_cast<int32_t>(section_tokens),
+            .last_section_keys = static_cast<int32_t>(section_tokens * (has_diagonal ? 3 : 1)),
+            .first_tokens_first = false,
+            .band = Band(problem)};
+  }
+  // A tile of keys meets the whole group's queries, so works are few and long. The last section is
+  // sized by its tiles: a few for each multiprocessor.
+  const int64_t levelling_tokens = int64_t{4} * device.multiprocessors * tile_rows;
+  const int64_t own_tokens = section_tokens / group;
+  return {.rows = {Divisor(1), Divisor(tile_rows)},
+          .units_per_sequence = Divisor(k_heads),
+          .units_per_k_head = Divisor(1),
+          .section_keys = static_cast<int32_t>(own_tokens),
+          .last_section_keys =
+              static_cast<int32_t>(greater(own_tokens, has_diagonal ? levelling_tokens : 0)),
+          .first_tokens_first = true,
+          .band = Band::transposed(problem)};
+}
+
+int64_t count_works(int64_t batch, const Side& rows, const Tiling& tiling) {
+  const int64_t tile_tokens = tiling.rows.tokens.value();
+  int64_t tiles = batch * ceil_div(rows.bound, tile_tokens);
+  if (rows.packed) tiles = lesser(tiles, rows.tokens / tile_tokens + batch);
+  return lesser<int64_t>(tiles, INT32_MAX) * tiling.units_per_sequence.value();
+}
+
+// Samples a few tiles.
+void estimate(int64_t batch, const TileShape& shape, const Sequence& sequence, int multiprocessors,
+              TiledProblem& tiled) {
+  constexpr int32_t kSamples = 8;
+  constexpr double kColumnsPerStep = 16;  // what a step and a work cost beyond their columns
+  constexpr double kColumnsPerWork = 48;
+  const Tiling& tiling = tiled.tiling;
+  const int32_t tiles = tiling.rows.tile_count(sequence.queries);
+  const int32_t samples = lesser(tiles, kSamples);
+  int32_t longest = 0;
+  int64_t all_blocks = 0;
+  for (int32_t sample = 0; sample < samples; ++sample) {
+    const auto tile = static_cast<int32_t>(int64_t{tiles} * (2 * sample + 1) / (2 * samples));
+    const int32_t blocks = tiling.work(sequence, {0, tile}, shape.columns).blocks.count;
+    longest = greater(longest, blocks);
+    all_blocks += blocks;
+  }
+  const double mean_blocks = static_cast<double>(all_blocks) / samples;
+  const double works = static_cast<double>(batch) * tiles * tiling.units_per_sequence.value();
+  const auto time_of = [&](double blocks) {
+    // A third consumer hides more of the softmax, and each column that is loaded serves more rows.
+    const double rows = shape.rows == 192 ? 0.85 * shape.rows : shape.rows;
+    return rows * (blocks * (shape.columns + kColumnsPerStep) + kColumnsPerWork);
+  };
+  tiled.uneven = mean_blocks < longest;
+  tiled.mean_columns = mean_blocks * shape.columns;
+  tiled.time = greater(time_of(longest), time_of(mean_blocks) * works / multiprocessors);
+}
+
+}  // namespace
+
+bool needs_general_kernel(const AttentionProblem& problem) {
+  // The other kernels mask q·k and find its largest before scaling it, and divide by the scale.
+  constexpr float kSmallestScale = 1e-20F;
+  constexpr float kLargestScale = 1e20F;
+  return problem.scale < kSmallestScale || problem.scale > kLargestScale || problem.softcap > 0 ||
+         problem.dropout > 0 || problem.mask_dtype != ATTENTILE_DTYPE_NONE ||
+         has_input(problem, ATTENTILE_INPUT_ALIBI_SLOPES | ATTENTILE_INPUT_KEY_MASK |
+                                ATTENTILE_INPUT_KEY_BIAS);
+}
+
+bool can_serve(const TileShape& shape, const AttentionProblem& problem) {
+  return shape.dtype == problem.dtype && shape.head_dim >= problem.head_dim &&
+         shape.value_dim >= problem.value_dim && (shape.general || !needs_general_kernel(problem));
+}
+
+TiledProblem tile_problem(const AttentionProblem& problem, const ptx::DeviceInfo& device,
+                          const TileShape& shape, RowAxis axis) {
+  const Side queries{packed_q(problem), problem.q_tokens, problem.max_seqlen_q};
+  const Side keys{packed_k(problem), problem.k_tokens, problem.max_seqlen_k};
+  const Side& rows = axis == RowAxis::kQueries ? queries : keys;
+  const Side& columns = axis == RowAxis::kQueries ? keys : queries;
+  const Sequence sequence{0, 0, 0, greater(rows.typical(problem.batch), 1),
+                          columns.typical(problem.batch)};
+  TiledProblem tiled{};
+  tiled.axis = axis;
+  tiled.tiling = make_tiling(problem, device, shape.rows, axis, sequence);
+  const bool has_rows = axis == RowAxis::kKeys || problem.q_heads > 0;
+  tiled.works = has_rows ? count_works(problem.batch, rows, tiled.tiling) : 0;
+  estimate(problem.batch, shape, sequence, device.multiprocessors, tiled);
+  return tiled;
+}
+
+Status no_kernel_for(const AttentionProblem& problem) {
+  const bool pinned = std::getenv("ATTENTILE_HOPPER_KERNEL") != nullptr;
+  return unsupported("no Hopper kernel in this build%s serves %s with head sizes %" PRId64
+                     " and %" PRId64 " and these options",
+                     pinned ? " that ATTENTILE_HOPPER_KERNEL names" : "", dtype_name(problem.dtype),
+                     problem.head_dim, problem.value_dim);
+}
+
+Status check_work_count(const TiledProblem& tiled) {
+  if (tiled.works < kTokenLimit) return {};
+  return unsupported("the problem has %" PRId64 " tiles; one call takes under 2^30", tiled.works);
+}
+
+}  // namespace attentile::hopper

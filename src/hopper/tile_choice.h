@@ -1,0 +1,73 @@
+// Which kernel serves a problem, with what tiling: a function of shapes alone.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+#include <tuple>
+
+#include "core/problem.h"
+#include "core/schedule.h"
+#include "core/status.h"
+#include "ptx/host_types.h"
+
+namespace attentile::hopper {
+
+// What a kernel's rows are. Its columns are the other side.
+enum class RowAxis : uint8_t { kQueries, kKeys };
+
+// What every kernel's row of kernels.cmake says.
+struct TileShape {
+  attentile_dtype dtype;
+  int head_dim;
+  int value_dim;
+  int rows;
+  int columns;
+  bool general;  // applies every score option and dropout; the others only scale and apply the band
+};
+
+struct TiledProblem {
+  RowAxis axis;
+  Tiling tiling;
+  int64_t works;        // at most, where lengths are on the device
+  bool uneven;          // the works differ in length
+  double mean_columns;  // of a work
+  double time;          // in units of one row's work on one column
+};
+
+bool needs_general_kernel(const AttentionProblem& problem);
+bool can_serve(const TileShape& shape, const AttentionProblem& problem);
+TiledProblem tile_problem(const AttentionProblem& problem, const ptx::DeviceInfo& device,
+                          const TileShape& shape, RowAxis axis);
+
+Status no_kernel_for(const AttentionProblem& problem);
+Status check_work_count(const TiledProblem& tiled);
+
+template <class Kernel>
+struct Choice : TiledProblem {
+  const Kernel* kernel;
+};
+
+// Of the kernels that `admit` lets through: the narrowest, then a plain one, then the quickest.
+template <class Kernel, class Admit>
+Status choose_kernel(std::span<const Kernel* const> kernels, Admit admit, RowAxis axis,
+                     const AttentionProblem& problem, const ptx::DeviceInfo& device,
+                     Choice<Kernel>& choice) {
+  choice = {};
+  std::tuple<int, bool, double> best_rank;
+  for (const Kernel* kernel : kernels) {
+    const TileShape& shape = kernel->shape.tile;
+    if (!can_serve(shape, problem) || !admit(*kernel)) continue;
+    const int width = shape.head_dim + shape.value_dim;
+    if (choice.kernel != nullptr && width > std::get<0>(best_rank)) continue;
+    const TiledProblem tiled = tile_problem(problem, device, shape, axis);
+    const std::tuple rank(width, shape.general, tiled.time);
+    if (choice.kernel == nullptr || rank < best_rank) {
+      choice = {tiled, kernel};
+      best_rank = rank;
+    }
+  }
+  return choice.kernel != nullptr ? check_work_count(choice) : no_kernel_for(problem);
+}
+
+}  // namespace attentile::hopper
