@@ -75,7 +75,7 @@ def _forward(call: Call) -> tuple[Tensor, Tensor]:
     if not needs_gradient(call):
         with _AutoDispatchBelowAutograd():
             return _ops.attention(*call)  # type: ignore[no-any-return]
-    out, lse = _Attention.apply(*call[:3], call.sinks, call.key_bias, call.mask, call)
+    out, lse = _Attention.apply(*call[:3], call.sinks, call.key_bias, call.mask, call)  # type: ignore[no-untyped-call]
     return out, lse if call.return_lse else lse.new_empty(0)
 
 
@@ -91,7 +91,7 @@ def _backward(*arguments: object) -> Any:
     if forward_ad._current_level >= 0:
         _refuse_tangents(*arguments)
     if torch.is_grad_enabled():
-        return _Gradients.apply(*arguments)
+        return _Gradients.apply(*arguments)  # type: ignore[no-untyped-call]
     with _AutoDispatchBelowAutograd():
         return _ops.attention_backward(*arguments)
 
@@ -103,7 +103,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
         call: Call = inputs[-1]
         ctx.options, ctx.deterministic = call[_OPTIONS], call.deterministic
-        tensors = call[_OTHER_TENSORS]
+        tensors: Any = call[_OTHER_TENSORS]
         with _AutoDispatchBelowAutograd():
             out, lse = _ops.attention(*call[:3], True, *ctx.options, call.deterministic, *tensors)
         ctx.save_for_backward(out, lse, *call[:3], *tensors)

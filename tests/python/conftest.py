@@ -3,6 +3,7 @@
 import zlib
 
 import pytest
+import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import attentile
@@ -44,6 +45,11 @@ def pytest_report_header():
 def backend():
     """The back end under test: its `name`, the `device` of its tensors, and its `dtypes`."""
     return harness.BACKEND
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
 
 
 @pytest.fixture(autouse=True)

@@ -101,6 +101,10 @@ def check(q, k, v, **options):
     return out, lse
 
 
+def compiled(function, **settings):
+    return torch.compile(function, fullgraph=True, **{"backend": "aot_eager"} | settings)
+
+
 def assert_same(actual, expected):
     """Tensors, or sequences of them, are exactly equal, and hold no NaN."""
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -61,6 +61,9 @@ WRONG_VALUES = {
     "scale is nan; it must be finite": lambda: {"scale": math.nan},
     "scale is inf; it must be finite": lambda: {"scale": 1e300},
     "softcap is -1; it must be finite and positive": lambda: {"softcap": -1.0},
+    "dropout is 1; it must be at least 0 and under 1": lambda: {"dropout": 1},
+    "dropout is -0.1; it must be at least 0": lambda: {"dropout": -0.1},
+    "dropout is nan; it must be at least 0": lambda: {"dropout": math.nan},
     "chunk is -4; it must be from 0": lambda: {"chunk": -4},
     "align is 'top'; it must be 'bottom_right' or 'top_left'": lambda: {"align": "top"},
     "window has 3 entries; it must be a pair": lambda: {"window": (1, 2, 3)},
@@ -68,7 +71,7 @@ WRONG_VALUES = {
     f"q_offset is {2**62}; it must be from": lambda: {"q_offset": 2**62},
     "sm_margin is -1; it must be 0 or more": lambda: {"sm_margin": -1},
     "max_seqlen_q is -1; it must be 0 or more": lambda: {"max_seqlen_q": -1},
-    "max_seqlen_k is 6; it must be from 7": lambda: {"max_seqlen_k": 6},
+    "max_seqlen_k is 6; it must be at least ...7 tokens": lambda: {"max_seqlen_k": 6},
     "max_seqlen_k is ...shape [2]; it must be an int": lambda: {"max_seqlen_k": lengths([7, 7])},
     "sinks has shape [2]; it must be [heads] = [4]": lambda: {"sinks": zeros(2)},
     "sinks has dtype int32; it must be ...float32": lambda: {"sinks": lengths([0] * 4)},
@@ -107,6 +110,8 @@ WRONG_VALUES = {
 
 WRONG_TYPES = {
     "q has type list; it must be a torch.Tensor": {"q": [1.0]},
+    "dropout has type NoneType; it must be a float": {"dropout": None},
+    "deterministic has type int; it must be a bool": {"deterministic": 1},
     "v has type NoneType; it must be a torch.Tensor": {"v": None},
     "seqlens_k has type list; it must be a torch.Tensor": {"seqlens_k": [7, 7]},
     "out has type str; it must be a torch.Tensor": {"out": "out"},
@@ -119,7 +124,7 @@ WRONG_TYPES = {
     "chunk has type bool; it must be an int": {"chunk": True},
     "q_offset has type Tensor; it must be an int": {"q_offset": torch.tensor(1)},
     "max_seqlen_q has type float; it must be an int": {"max_seqlen_q": 5.0},
-    "unexpected keyword argument 'dropout'": {"dropout": 0.1},
+    "unexpected keyword argument 'dropout_p'": {"dropout_p": 0.1},
 }
 
 

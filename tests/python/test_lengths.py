@@ -183,9 +183,16 @@ def test_bad_starts_are_reported_and_act_as_empty(name, bad):
     with reported(name):
         out, lse = run(q, k, v, out=guarded.tensor, **layout)
         assert not out[40:].any() and lse[:, 40:].isneginf().all()
-        # Starts that step back give rows 20 to 40 two owners.
-        assert_accurate(out[None, :20], q[None, :20], k[None, :40], v[None, :40])
+        assert_accurate(out[None, :40], q[None, :40], k[None, :40], v[None, :40])
     guarded.assert_margins_untouched()
+
+
+@pytest.mark.memcheck
+def test_sequence_that_lies_over_an_earlier_one_is_left_out():
+    q, k, v, layout = packed([100, 0, 100], [40, 60, 100])
+    with reported("cu_seqlens_q"):
+        out, lse = run(q, k, v, **layout | {"cu_seqlens_q": lengths([0, 100, 40, 200])})
+        assert_accurate(out, q, k, v, lse=lse, seqlens_q=lengths([100, 0, 0]), **layout)
 
 
 @pytest.mark.memcheck

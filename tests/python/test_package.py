@@ -2,6 +2,10 @@
 
 import ctypes
 import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,6 +19,19 @@ def test_public_names():
     names = {"attention", "check_errors", "explain", "is_supported", "__version__"}
     assert set(attentile.__all__) == names
     assert all(hasattr(attentile, name) for name in names)
+
+
+def test_subpackages_are_imported_on_first_use():
+    script = """
+import sys, attentile
+assert not {"attentile.compat", "attentile.integrations"} & sys.modules.keys()
+assert callable(attentile.compat.install) and callable(attentile.integrations.transformers.register)
+assert not hasattr(attentile, "absent")
+"""
+    paths = os.pathsep.join([str(Path(attentile.__file__).parents[1]), *sys.path])
+    subprocess.run(
+        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": paths}, check=True
+    )
 
 
 def test_version_is_the_c_librarys():

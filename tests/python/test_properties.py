@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
+from gradients import check_gradients, random_d_lse
 from harness import (
     BACKEND,
     ON_EMULATOR,
@@ -88,15 +89,16 @@ def draw_score_options(draw, batch, heads, dead_queries, dead_keys, dtype):
     return options
 
 
-@pytest.mark.parametrize("scores", ["plain", "general"])
-@pytest.mark.parametrize("packing", ["none", "qk", "q", "k"])
-@settings(max_examples=100)
-@given(data=st.data())
-def test_random_problems(packing, scores, data):
-    draw = data.draw
+def draw_tensor(draw, dead, heads, size, dtype):
+    x = randn(*dead.shape, heads, size, dtype=dtype).masked_fill(dead[..., None, None], math.nan)
+    return LAYOUTS[draw(st.sampled_from(list(LAYOUTS)))](x)
+
+
+def draw_problem(draw, packing, scores, key_counts=token_counts, sizes=head_sizes):
+    """q, k and v with NaN in all their dead memory, the options, and which queries are dead."""
     seed_everything((packing, scores, draw(st.integers(0, 2**16))))
     dtype = draw(st.sampled_from(BACKEND.dtypes))
-    head_dim, value_dim = draw(head_sizes)
+    head_dim, value_dim = draw(sizes)
     batch, k_heads = draw(st.integers(1, 3)), draw(st.integers(1, 2))
     group = draw(st.sampled_from([1, 2, 3, 4, 7, 8, 16]))
     heads = k_heads * group
@@ -105,7 +107,7 @@ def test_random_problems(packing, scores, data):
         token_counts.map(lambda count: -(-count // group)) if ON_EMULATOR else token_counts
     )
     dead_queries, q_options = draw_side(draw, "q", batch, query_counts, "q" in packing)
-    dead_keys, k_options = draw_side(draw, "k", batch, token_counts, "k" in packing)
+    dead_keys, k_options = draw_side(draw, "k", batch, key_counts, "k" in packing)
     options = draw(band_options) | q_options | k_options
     if draw(st.booleans()):
         options["sinks"] = 3 * randn(heads)
@@ -114,13 +116,47 @@ def test_random_problems(packing, scores, data):
     if "key_mask" in options:
         dead_keys = dead_keys | ~options["key_mask"]
 
-    def make(dead, heads, size):
-        x = randn(*dead.shape, heads, size, dtype=dtype).masked_fill(
-            dead[..., None, None], math.nan
-        )
-        return LAYOUTS[draw(st.sampled_from(list(LAYOUTS)))](x)
-
-    q = make(dead_queries, heads, head_dim)
-    k, v = make(dead_keys, k_heads, head_dim), make(dead_keys, k_heads, value_dim)
+    q = draw_tensor(draw, dead_queries, heads, head_dim, dtype)
+    k, v = (draw_tensor(draw, dead_keys, k_heads, size, dtype) for size in (head_dim, value_dim))
     note(f"q {q.shape}, k {k.shape}, v {v.shape}, {dtype}, {options}")
+    return q, k, v, options, dead_queries
+
+
+def check_drawn_gradients(draw, q, k, v, options, dead_queries):
+    d_out = draw_tensor(draw, dead_queries, q.shape[-2], v.shape[-1], q.dtype)
+    d_lse = random_d_lse(q).masked_fill(dead_queries[..., None, :], math.nan)
+    d_out, d_lse = draw(st.sampled_from([(d_out, None), (d_out, d_lse), (None, d_lse)]))
+    check_gradients(q, k, v, d_out=d_out, d_lse=d_lse, **options)
+
+
+every_packing = pytest.mark.parametrize("packing", ["none", "qk", "q", "k"])
+both_kinds_of_scores = pytest.mark.parametrize("scores", ["plain", "general"])
+
+
+@both_kinds_of_scores
+@every_packing
+@settings(max_examples=100)
+@given(data=st.data())
+def test_random_problems(packing, scores, data):
+    q, k, v, options, _ = draw_problem(data.draw, packing, scores)
     check(q, k, v, **options)
+
+
+@both_kinds_of_scores
+@every_packing
+@settings(max_examples=40)
+@given(data=st.data())
+def test_random_gradients(packing, scores, data):
+    q, k, v, options, dead_queries = draw_problem(data.draw, packing, scores)
+    if scores == "general":
+        options["dropout"] = data.draw(st.sampled_from([0.0, 0.25]))
+    check_drawn_gradients(data.draw, q, k, v, options, dead_queries)
+
+
+@every_packing
+@settings(max_examples=12)
+@given(data=st.data())
+def test_random_gradients_of_long_rows(packing, data):
+    sizes = st.sampled_from([(64, 64), (128, 128), (96, 40)])
+    problem = draw_problem(data.draw, packing, "plain", st.integers(900, 1700), sizes)
+    check_drawn_gradients(data.draw, *problem)

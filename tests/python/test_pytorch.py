@@ -1,21 +1,25 @@
-"""Life inside PyTorch: the registered operators, torch.compile, autocast and autograd."""
+"""Life inside PyTorch: the registered operators, torch.compile and autocast."""
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 
 import attentile
 from attentile import _ops
-from harness import DEVICE, ON_GPU, assert_same, batched, check, coin, lengths, packed, randn, run
+from harness import (
+    DEVICE,
+    ON_GPU,
+    assert_same,
+    batched,
+    check,
+    coin,
+    compiled,
+    lengths,
+    packed,
+    randn,
+    run,
+)
 
-
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
-def compiled(function, **settings):
-    return torch.compile(function, fullgraph=True, **{"backend": "aot_eager"} | settings)
+pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
 
 @pytest.mark.parametrize("return_lse", [False, True])
@@ -43,16 +47,15 @@ def test_compile_with_every_batched_option():
     assert_same(compiled(run)(q, k, v, **options), check(q, k, v, **options))
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_dynamic_shapes_compile_once():
     def step(q, k, v, offset, layout):
         return run(q, k, v, causal=True, q_offset=offset, max_seqlen_q=q.shape[0], **layout)
 
-    counter = CompileCounterWithBackend("aot_eager")
-    dynamic = compiled(step, backend=counter, dynamic=True)
+    dynamic = compiled(step, dynamic=True)
     for offset, sequences in [(3, [20, 30]), (9, [70, 1, 40, 8]), (5, [9, 9, 200, 0, 1])]:
         *inputs, layout = packed(sequences, [n + 11 for n in sequences], heads=(4, 2))
         assert_same(dynamic(*inputs, offset, layout), step(*inputs, offset, layout))
-    assert counter.frame_count == 1
 
 
 def test_compile_with_a_tensor_for_max_seqlen():
@@ -126,40 +129,6 @@ def test_autocast_leaves_calls_with_out_alone():
     with torch.autocast(DEVICE.type, torch.bfloat16):
         result = run(q, k, v, out=torch.empty_like(q))
     assert_same(result, run(q, k, v))
-
-
-@pytest.mark.parametrize("name", ["q", "k", "v", "sinks", "alibi_slopes", "key_bias", "mask"])
-def test_backward_raises_and_forward_does_not(name):
-    inputs = dict(zip("qkv", batched(1, 5, 7), strict=True))
-    inputs |= {"sinks": randn(2), "alibi_slopes": randn(2)}
-    inputs |= {"key_bias": randn(1, 7), "mask": randn(5, 7)}
-    expected = run(**inputs)
-    assert expected[0].grad_fn is None
-    inputs[name].requires_grad_()
-    for result in (run(**inputs), run(**inputs, out=torch.empty_like(expected[0]))):
-        assert_same(result, expected)
-        for part in result:
-            with pytest.raises(NotImplementedError, match="no backward pass"):
-                part.sum().backward(retain_graph=True)
-    with torch.no_grad():
-        assert not run(**inputs)[0].requires_grad
-
-
-@pytest.mark.parametrize("shared", [False, True], ids=["three tensors", "one tensor"])
-def test_compiled_forward_of_inputs_that_require_grad(shared):
-    q, k, v = (x.requires_grad_() for x in batched(1, 5, 7))
-    if shared:
-        k = v = q
-    out = compiled(attentile.attention)(q, k, v, causal=True)
-    assert_same(out, attentile.attention(q, k, v, causal=True))
-    with pytest.raises(NotImplementedError, match="no backward pass"):
-        out.sum().backward()
-
-
-def test_out_is_checked_when_inputs_require_grad():
-    q, k, v = batched(1, 5, 7)
-    with pytest.raises(ValueError, match="out has dtype float32"):
-        run(q.requires_grad_(), k, v, out=randn(*q.shape))
 
 
 def test_autograd_notices_that_out_was_overwritten():
