@@ -1,5 +1,6 @@
 """Gradients inside PyTorch: compiled, exported, checkpointed, captured, and refused."""
 
+import contextlib
 import functools
 
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import attentile
 from attentile import _dropout, _ops
 from attentile._reference import assert_gradients_accurate
-from gradients import check_gradients, random_d_lse, random_d_out
+from gradients import differentiate, random_d_lse, random_d_out
 from harness import (
     DEVICE,
     assert_same,
@@ -214,19 +215,33 @@ def test_backward_asks_for_no_more_than_is_needed():
     assert d_lse is None and wanted == [False, True, False]
 
 
-def test_determinism_follows_the_option_and_pytorchs_switch():
-    inputs = leaves(batched(1, 70, 1100))
-    assert not backward_arguments(*inputs)[1].deterministic
-    assert backward_arguments(*inputs, deterministic=True)[1].deterministic
+@contextlib.contextmanager
+def deterministic_algorithms():
     torch.use_deterministic_algorithms(True)
     try:
-        assert backward_arguments(*inputs)[1].deterministic
-        # The switch also fills all new memory with NaN, so this shows that every element is set.
-        learned = {"sinks": randn(2), "key_bias": randn(1, 1100), "mask": randn(70, 1100)}
-        for options in ({}, learned):
-            check_gradients(*inputs, seqlens_k=lengths([900]), window=(600, 0), **options)
+        yield
     finally:
         torch.use_deterministic_algorithms(False)
+
+
+def test_determinism_follows_the_option_and_pytorchs_switch():
+    inputs = leaves(batched(1, 9, 30))
+    assert not backward_arguments(*inputs)[1].deterministic
+    assert backward_arguments(*inputs, deterministic=True)[1].deterministic
+    with deterministic_algorithms():
+        assert backward_arguments(*inputs)[1].deterministic
+
+
+@pytest.mark.parametrize("has_biases", [False, True])
+def test_every_element_is_written_when_new_memory_is_nan(has_biases):
+    q, k, v = batched(2, 70, 1100)
+    options = {"seqlens_q": lengths([50, 0]), "seqlens_k": lengths([900, 9]), "window": (600, 0)}
+    if has_biases:
+        options |= {"sinks": randn(2), "key_bias": randn(2, 1100), "mask": randn(70, 1100)}
+    d_out = random_d_out(q, v)
+    with deterministic_algorithms():  # which also fills all new memory with NaN
+        gradients = differentiate(d_out, q, k, v, **options)
+    assert_gradients_accurate(gradients, d_out, q, k, v, **options)
 
 
 def test_backward_twice_through_a_retained_graph():

@@ -198,13 +198,14 @@ def test_gradient_of_more_elements_than_32_bits_count():
     one = batched(1, 512, 1024, heads=(16, 1), sizes=(128, 128))
     d_out = random_d_out(one[0], one[2])
     expected = check_gradients(*one, d_out=d_out)
-    many = [x.expand(2100, *x.shape[1:]) for x in (d_out, *one)]
-    assert many[1].numel() > 2**31
+    many = [x.expand(2100, *x.shape[1:]).requires_grad_() for x in one]
+    assert many[0].numel() > 2**31
     for deterministic in (False, True):
-        gradients = differentiate(*many, deterministic=deterministic)
-        gradients = {name: x[-1:].clone() for name, x in gradients.items()}
+        out = attentile.attention(*many, deterministic=deterministic)
+        last = [x[-1:].clone() for x in torch.autograd.grad(out, many, d_out.expand_as(out))]
+        del out
         torch.cuda.empty_cache()
-        for name, gradient in gradients.items():
+        for name, gradient in zip("qkv", last, strict=True):
             limit = 2**-6 * expected[name].abs().max().item()
             torch.testing.assert_close(gradient, expected[name], rtol=0, atol=limit)
 

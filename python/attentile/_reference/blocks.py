@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 # How many scores are held at once.
-_BLOCK_SCORES = {"cpu": 2**20, "cuda": 2**25}
+_BLOCK_SCORES = {"cpu": 2**20, "cuda": 2**24}
 
 
 @dataclass(frozen=True, kw_only=True)
