@@ -151,7 +151,8 @@ Status choose_passes(const AttentionProblem& problem, const ptx::DeviceInfo& dev
   };
 
   ATTENTILE_TRY(add(Makes::kQueries));
-  bool should_fuse = problem.deterministic == 0 && choices[0].mean_columns >= kFewestColumnsToFuse;
+  bool should_fuse = problem.deterministic == 0 && problem.q_heads > 0 &&
+                     choices[0].mean_columns >= kFewestColumnsToFuse;
   if (const char* e = std::getenv("TF")) should_fuse = *e == '1';  // TUNE
   if (should_fuse && add(Makes::kAll).ok()) {
     choices.erase(choices.begin());
