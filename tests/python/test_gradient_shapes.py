@@ -159,7 +159,7 @@ def test_several_tiles_on_every_multiprocessor(
 @pytest.mark.memcheck
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "heads"),
-    [(0, 5, 5, 2), (2, 0, 5, 2), (2, 5, 0, 2), (2, 0, 0, 2), (2, 5, 5, 0), (2, 0, 1500, 2)],
+    [(0, 5, 5, 2), (2, 0, 5, 2), (2, 5, 0, 2), (2, 0, 0, 2), (2, 5, 5, 0)],
 )
 @pytest.mark.parametrize("sizes", [(64, 64), (20, 12)], ids=str)
 def test_empty_axes(batch, queries, keys, heads, sizes):
@@ -167,6 +167,13 @@ def test_empty_axes(batch, queries, keys, heads, sizes):
     assert not any(gradient.any() for gradient in check_gradients(q, k, v).values())
     learned = {"sinks": randn(heads), "mask": randn(queries, keys), "key_bias": randn(batch, keys)}
     check_gradients(q, k, v, d_lse=random_d_lse(q), **learned)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("queries", "heads"), [(0, 2), (5, 0)])
+def test_many_keys_and_no_rows(queries, heads):
+    gradients = check_gradients(*batched(2, queries, 1500, heads=(heads, 1)))
+    assert not any(gradient.any() for gradient in gradients.values())
 
 
 def test_keys_of_sequences_without_queries():
