@@ -35,6 +35,7 @@ struct Work {
   int32_t k_head;
   Range common_keys;  // seen by every row
   KeyBlocks blocks;   // none: the schedule has ended
+  bool backwards;     // the blocks are best taken from the last
 
   ATTENTILE_HOST_DEVICE bool exists() const { return blocks.count > 0; }
 };
@@ -79,7 +80,12 @@ struct Tiling {
   Divisor units_per_k_head;
   int32_t section_keys;  // how many keys of one head fill a section's share of L2
   int32_t last_section_keys;
-  bool first_tokens_first;  // for rows of keys, whose longest tiles are a sequence's first
+  bool rows_are_keys;  // whose longest tiles are a sequence's first, and share their last blocks
+
+  // A causal unit's longest tile is paired with its shortest, and so on inwards. All pairs then
+  // take as long, and a unit's run in step: the long tiles walk back from the shared end, and each
+  // short one starts, going forwards, just where the others are. So they share what is in L2.
+  bool paired;
   Band band;
 
   ATTENTILE_HOST_DEVICE int32_t works_of(int32_t queries) const {
@@ -89,6 +95,7 @@ struct Tiling {
   // For `sequences` of the same lengths.
   ATTENTILE_HOST_DEVICE SectionOrder order(int32_t sequences, int32_t queries, int32_t keys) const {
     const int32_t units = sequences * units_per_sequence.value();
+    if (paired) return {units, ceil_div(rows.tile_count(queries), 2), 1, 1};
     const auto units_holding = [&](int32_t all_keys) {
       const int32_t k_heads = lesser(all_keys / greater(keys, 1), units_per_k_head.quotient(units));
       return greater(k_heads, 1) * units_per_k_head.value();
@@ -100,7 +107,8 @@ struct Tiling {
   // `place.unit` counts within the sequence.
   ATTENTILE_HOST_DEVICE Work work(const Sequence& sequence, TilePlace place,
                                   int32_t block_keys) const {
-    if (first_tokens_first) place.tile = rows.tile_count(sequence.queries) - 1 - place.tile;
+    const bool is_second = paired && 2 * place.tile >= rows.tile_count(sequence.queries);
+    if (rows_are_keys) place.tile = rows.tile_count(sequence.queries) - 1 - place.tile;
     const Range tokens = rows.tile_tokens(sequence.queries, place.tile);
     const Range used{greater(tokens.begin, 0), tokens.end};
     return {.sequence = sequence,
@@ -108,7 +116,8 @@ struct Tiling {
             .head = place.unit * rows.heads.value(),
             .k_head = units_per_k_head.quotient(place.unit),
             .common_keys = band.keys_of_all(sequence, used),
-            .blocks = cover_keys(band.keys_of_any(sequence, used), sequence.keys, block_keys)};
+            .blocks = cover_keys(band.keys_of_any(sequence, used), sequence.keys, block_keys),
+            .backwards = rows_are_keys && !is_second};
   }
 };
 
@@ -131,7 +140,7 @@ struct Schedule {
   ListedSequence* listed;  // null: all sequences have the lengths below
   int32_t queries;
   int32_t keys;
-  int32_t works;
+  int32_t works;  // or pairs of them
   SectionOrder order;
 };
 

@@ -3,7 +3,8 @@
 // With rows of keys, a work's sequence and band are transposed: its "queries" are the keys.
 //
 // Roles. Warpgroup 0 produces (backward_producer.h): a warp takes works from the schedule, a warp
-// loads each work's rows, and a warp streams its blocks of columns. Each further warpgroup consumes
+// loads each work's rows, and a warp streams its blocks of columns; in the fused kernel a fourth
+// sends dQ's terms to memory (query_sums.h). Each further warpgroup consumes
 // 64 rows (backward_consumer.h). They run out of step, so one's exponentials hide under another's
 // products.
 //
@@ -11,7 +12,8 @@
 // each column of S, of dP and of each gradient.
 //
 // Barriers. As in the forward kernel, a work arrives with its rows and a block with its columns. In
-// the fused kernel a column stage also holds dSᵀ, with a barrier that says both halves are there.
+// the fused kernel dSᵀ alternates between two buffers, each with a barrier for its two halves. A
+// buffer needs no release: passing the other's barrier shows that both warpgroups are done with it.
 //
 // Bound. The tensor cores and the power limit; in the fused kernel, shared memory's bandwidth too.
 #pragma once
@@ -21,6 +23,7 @@
 #include "hopper/backward_params.h"
 #include "hopper/backward_producer.h"
 #include "hopper/backward_shared.h"
+#include "hopper/query_sums.h"
 #include "ptx/driver.h"
 #include "ptx/thread.h"
 #include "ptx/tma.h"
@@ -57,10 +60,12 @@ void attention_backward(const ATTENTILE_GRID_CONSTANT BackwardParams params) {
       producer.load_columns();
     } else if (warp == 2) {
       producer.load_rows();
+    } else if constexpr (Config::kFused) {
+      send_query_sums<Config>(params.queries, shared);
     }
   } else {
     ptx::grow_registers<Config::kConsumerRegisters>();
-    BackwardConsumer<Config>(params, shared, warp / 4 - 1).run();
+    BackwardConsumer<Config>(params, shared, warp - 4).run();
   }
 }
 

@@ -12,7 +12,7 @@
 #include "hopper/backward_shared.h"
 #include "hopper/block.h"
 #include "hopper/general_scores.h"
-#include "ptx/global.h"
+#include "hopper/query_sums.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
 #include "tile/masking.h"
@@ -28,13 +28,13 @@ class BackwardConsumer {
  public:
   using Shared = BackwardShared<Config>;
 
-  ATTENTILE_DEVICE BackwardConsumer(const BackwardParams& params, Shared& shared, int warpgroup)
-      : params_(params), shared_(shared), warpgroup_(warpgroup) {}
+  ATTENTILE_DEVICE BackwardConsumer(const BackwardParams& params, Shared& shared, int warp)
+      : params_(params), shared_(shared), warpgroup_(warp / 4), query_sums_(shared, warp) {}
 
   ATTENTILE_DEVICE void run() {
     for (;; slot_at_.advance(), row_at_.advance()) {
       shared_.row_pipeline.wait_full(row_at_);
-      if (!ptx::any_lane(work().exists())) return;
+      if (!ptx::any_lane(work().exists())) break;
       start_work();
       do {
         shared_.column_pipeline.wait_full(at_);
@@ -45,6 +45,7 @@ class BackwardConsumer {
       shared_.row_pipeline.release(row_at_);
       store_gradients();
     }
+    if constexpr (Config::kFused) query_sums_.end();
   }
 
  private:
@@ -52,7 +53,18 @@ class BackwardConsumer {
   static constexpr int kColumns = Config::kColumns;
   static constexpr int kThreadRows = tile::kThreadRows;
   using Scores = tile::Accumulator<kColumns>;
+  static constexpr bool kFetchesEarly = Config::kByKeys && !Config::kGeneral;
   using Factor = tile::Operand<Element, kColumns>;
+
+  // As many as there are registers for.
+  static constexpr int kEarlySlots = lesser(
+      Scores::kSlots, Config::kSpareRegisters > 48 ? 20 : Config::kSpareRegisters / 16 * 4 + 4);
+  using EarlyOffsets = float[kEarlySlots];
+
+  // At most 1, which only the LSE's own rounding could make it pass.
+  ATTENTILE_DEVICE static float weight_of(float logit, float lse) {
+    return ptx::exp2_saturated((logit - lse) * kLog2E);
+  }
 
   ATTENTILE_DEVICE const Work& work() const { return shared_.works[slot_at_.stage()]; }
   ATTENTILE_DEVICE int first_row() const { return warpgroup_ * tile::kWarpgroupRows; }
@@ -96,61 +108,53 @@ class BackwardConsumer {
   }
 
   ATTENTILE_DEVICE void step() {
+    Scores weights;
+    Scores d_scores;
+    EarlyOffsets offsets;
+    if constexpr (kFetchesEarly) fetch_statistics(offsets, d_scores);
     // A fused kernel's warpgroups need each other's dS.
     if (!Config::kFused && sees_nothing()) return shared_.column_pipeline.release(at_);
 
     const auto scoring = shared_.column_scoring[0].operand().in_stage(at_.stage());
     const auto mixing = shared_.column_mixing[0].operand().in_stage(at_.stage());
-    Scores weights;
-    Scores d_scores;
     ptx::wgmma_fence();
     tile::start_a_bt(weights, row_operand(shared_.row_scoring), scoring);
     if constexpr (Config::kMakesScoring) {
-      tile::start_a_bt(d_scores, row_operand(shared_.row_mixing), mixing);
-    }
-    tile::ElementMask<kColumns> band_mask;
-    if (block_.warp_has(Block::kPartial)) {
-      const RowIndex rows[kThreadRows] = {readable_row(tile::thread_row(0)),
-                                          readable_row(tile::thread_row(1))};
-      set_band(band_mask, params_.schedule.tiling.band, work().sequence, rows, block_.first);
+      tile::start_a_bt(d_scores, row_operand(shared_.row_mixing), mixing, kFetchesEarly);
     }
     if constexpr (Config::kGeneral) {
-      differentiate_general(weights, d_scores, band_mask);
+      differentiate_general(weights, d_scores);
     } else {
-      differentiate_plain(weights, d_scores, band_mask);
+      differentiate_plain(weights, d_scores, offsets);
     }
 
     Factor rounded_weights;
     Factor rounded_d_scores;
     if constexpr (Config::kMakesValues) rounded_weights.round_from(weights);
     if constexpr (Config::kMakesScoring) rounded_d_scores.round_from(d_scores);
-    if constexpr (Config::kFused) share_d_scores(rounded_d_scores);
+    if constexpr (Config::kFused) query_sums_.share(rounded_d_scores);
     ptx::wgmma_fence();
     if constexpr (Config::kMakesValues) tile::start_a_b(d_values_, rounded_weights, mixing, true);
-#if TUNE_ORDER == 1
-    tile::Accumulator<64> d_queries;
-    if constexpr (Config::kFused) start_d_queries(d_queries);
     if constexpr (Config::kMakesScoring)
       tile::start_a_b(d_scoring_, rounded_d_scores, scoring, true);
     if constexpr (Config::kFused) {
-      tile::finish<1>(d_queries);
-      add_d_queries(d_queries, shared_.queries[at_.stage()].head);
+      const int64_t first_row = offset_of(params_.queries.strides, work().sequence.k_slab,
+                                          block_.first, shared_.queries[at_.stage()].head);
+      query_sums_.add(row_at_.stage(), {first_row, greater(-block_.first, 0)});
     }
     finish_step();
-#else
-    if constexpr (Config::kMakesScoring)
-      tile::start_a_b(d_scoring_, rounded_d_scores, scoring, true);
-    if constexpr (Config::kFused) {
-      tile::Accumulator<64> d_queries;
-      start_d_queries(d_queries);
-      const int32_t head = shared_.queries[at_.stage()].head;
-      finish_step();
-      d_queries.pin();
-      add_d_queries(d_queries, head);
-    } else {
-      finish_step();
+  }
+
+  // Products starve other reads of shared memory, so the columns' statistics are read before them:
+  // the offsets into registers, and the deltas as what dP is added to.
+  ATTENTILE_DEVICE void fetch_statistics(EarlyOffsets& offsets, Scores& d_scores) const {
+    ATTENTILE_UNROLL
+    for (int slot = 0; slot < kEarlySlots; ++slot) offsets[slot] = offset(0, slot);
+    if constexpr (Config::kMakesScoring) {
+      d_scores.for_each([&](float& value, int row, int slot) { value = minus_delta(row, slot); });
+      d_scores.pin();
     }
-#endif
+    for (float& early : offsets) ptx::pin(early);
   }
 
   template <class Tile>
@@ -164,62 +168,77 @@ class BackwardConsumer {
     shared_.column_pipeline.release(at_);
   }
 
-  ATTENTILE_DEVICE float offset(int row, int slot, bool of_logit) const {
+  ATTENTILE_DEVICE float lse(int row, int slot) const {
+    return Config::kByKeys ? offset(row, slot) : own_[row].lse;
+  }
+
+  ATTENTILE_DEVICE float offset(int row, int slot) const {
     if constexpr (Config::kByKeys) {
       return tile::column_value(shared_.queries[at_.stage()].offsets, slot);
     } else {
-      return exponent_offset(own_[row].lse, of_logit);
+      return exponent_offset(own_[row].lse);
     }
   }
 
-  ATTENTILE_DEVICE float delta(int row, int slot) const {
+  ATTENTILE_DEVICE float minus_delta(int row, int slot) const {
     if constexpr (Config::kByKeys) {
-      return tile::column_value(shared_.queries[at_.stage()].deltas, slot);
+      return tile::column_value(shared_.queries[at_.stage()].minus_deltas, slot);
     } else {
-      return own_[row].delta;
+      return -own_[row].delta;
     }
   }
 
   ATTENTILE_DEVICE bool has_huge_lse() const {
     if constexpr (Config::kByKeys) {
-      return block_.warp_has(Block::kHuge);
+      return block_.has(Block::kHuge);
     } else {
-      return ptx::any_lane(is_huge(own_[0].lse) || is_huge(own_[1].lse));
+      return is_huge(own_[0].lse) || is_huge(own_[1].lse);
     }
   }
 
-  // At most 1, which only the LSE's own rounding could make it pass.
-  ATTENTILE_DEVICE float weight_of_logit(float logit, int row, int slot) const {
-    return ptx::exp2_saturated((logit + offset(row, slot, true)) * kLog2E);
+  ATTENTILE_DEVICE tile::ElementMask<kColumns> band_mask() const {
+    tile::ElementMask<kColumns> mask;
+    set_band(mask, params_.schedule.tiling.band, work().sequence,
+             {readable_row(tile::thread_row(0)), readable_row(tile::thread_row(1))}, block_.first);
+    return mask;
   }
 
   // Turns S into P and dP into dS, less the scale.
   ATTENTILE_DEVICE void differentiate_plain(Scores& weights, Scores& d_scores,
-                                            const tile::ElementMask<kColumns>& band_mask) {
+                                            const EarlyOffsets& early) {
+    tile::ElementMask<kColumns> mask;
+    if (block_.warp_has(Block::kPartial)) mask = band_mask();
     tile::finish<Config::kMakesScoring ? 1 : 0>(weights);
-    if (block_.warp_has(Block::kPartial)) band_mask.apply(weights, -kInfinity);
+    if (block_.warp_has(Block::kPartial)) mask.apply(weights, -kInfinity);
+
+    // This branch also keeps ptxas from lifting the wait for dP above the exponentials.
     const float scale = params_.score.scale;
-    if (has_huge_lse()) {
+    if (ptx::any_lane(has_huge_lse())) {
       weights.for_each([&](float& score, int row, int slot) {
-        score = weight_of_logit(tile::rounded_product(score, scale), row, slot);
+        const bool is_early = Config::kByKeys && slot < kEarlySlots;
+        score =
+            weight_of(tile::rounded_product(score, scale), is_early ? early[slot] : lse(row, slot));
       });
     } else {
-      // The free -|x| keeps a row of zeros before key 0, which no LSE bounds, from overflowing.
       weights.for_each([&](float& score, int row, int slot) {
-        score = ptx::exp2(-ptx::abs(ptx::fma(score, scale * kLog2E, offset(row, slot, false))));
+        const bool is_early = Config::kByKeys && slot < kEarlySlots;
+        const float exponent =
+            ptx::fma(score, scale * kLog2E, is_early ? early[slot] : offset(row, slot));
+        // The free -|x| keeps a row of zeros before key 0, which no LSE bounds, from overflowing.
+        score = ptx::exp2(-ptx::abs(exponent));
       });
     }
+
     if constexpr (Config::kMakesScoring) {
       tile::finish<0>(d_scores);
       d_scores.for_each([&](float& value, int row, int slot) {
-        value = weights.at(row, slot) * (value - delta(row, slot));
+        value = weights.at(row, slot) * (Config::kByKeys ? value : value + minus_delta(row, slot));
       });
     }
   }
 
   // Likewise with every option. The weights end as dropout leaves them, less its scale.
-  ATTENTILE_DEVICE void differentiate_general(Scores& weights, Scores& d_scores,
-                                              const tile::ElementMask<kColumns>& band_mask) {
+  ATTENTILE_DEVICE void differentiate_general(Scores& weights, Scores& d_scores) {
     const Score& score = shared_.score;
     const Dropout& dropout = shared_.dropout;
     const ScorePlace<Config::kByKeys> place = score_place();
@@ -234,7 +253,7 @@ class BackwardConsumer {
       if (drops) kept.apply(d_scores, 0);
       const float kept_scale = dropout.kept_scale;
       d_scores.for_each([&](float& value, int row, int slot) {
-        value = ptx::fma(value, kept_scale, -delta(row, slot));
+        value = ptx::fma(value, kept_scale, minus_delta(row, slot));
       });
       if (params_.score.softcap > 0) {
         const float inverse_cap = ptx::reciprocal(greater(score.softcap, FLT_MIN));
@@ -246,9 +265,9 @@ class BackwardConsumer {
     }
 
     add_score_terms<Element>(weights, score, params_.schedule.tiling.band, place);
-    if (block_.warp_has(Block::kPartial)) band_mask.apply(weights, -kInfinity);
+    if (block_.warp_has(Block::kPartial)) band_mask().apply(weights, -kInfinity);
     weights.for_each([&](float& logit, int row, int slot) {
-      logit = weight_of_logit(logit, row, slot);
+      logit = weight_of(logit, lse(row, slot));
       if constexpr (Config::kMakesScoring) d_scores.at(row, slot) *= logit;
     });
     if (Config::kMakesValues && drops) kept.apply(weights, 0);
@@ -264,44 +283,6 @@ class BackwardConsumer {
     return place;
   }
 
-  // dQ contracts over both warpgroups' keys, so dSᵀ goes through shared memory.
-  ATTENTILE_DEVICE void share_d_scores(const Factor& d_scores) {
-    d_scores.store(shared_.d_scores[at_.stage()], first_row());
-    ptx::fence_async_proxy();
-    ptx::sync_warp();
-    if (ptx::elect_one()) ptx::mbarrier_arrive(shared_.d_scores_stored[at_.stage()]);
-  }
-
-  // A block's dQ is two squares of 64, one for each warpgroup.
-  ATTENTILE_DEVICE int query_panel() const { return kColumns == 64 ? 0 : warpgroup_; }
-  ATTENTILE_DEVICE int head_panel() const { return kColumns == 64 ? warpgroup_ : 0; }
-
-  ATTENTILE_DEVICE void start_d_queries(tile::Accumulator<64>& d_queries) {
-    static_assert(kColumns * Config::kHeadDim == 2 * 64 * 64 && Config::kConsumers == 2);
-    ptx::mbarrier_wait(shared_.d_scores_stored[at_.stage()], at_.parity());
-    ptx::wgmma_fence();
-    tile::start_at_b(
-        d_queries, shared_.d_scores[0].operand().in_stage(at_.stage()).panel(query_panel()),
-        shared_.row_scoring[0].operand().in_stage(row_at_.stage()).panel(head_panel()));
-  }
-
-  // In the order of columns that BackwardRows gives.
-  ATTENTILE_DEVICE void add_d_queries(tile::Accumulator<64>& d_queries, int32_t head) {
-    const int32_t token = block_.first + 64 * query_panel() + tile::thread_row(0);
-    const int64_t index = offset_of(params_.queries.strides, work().sequence.k_slab, token, head);
-    float* const sums = params_.queries.d_q_sums + index * Config::kHeadDim + 64 * head_panel() +
-                        4 * tile::lane_in_quad();
-    ATTENTILE_UNROLL
-    for (int row = 0; row < kThreadRows; ++row) {
-      ATTENTILE_UNROLL
-      for (int slot = 0; slot < d_queries.kSlots; slot += 4) {
-        ptx::add_if(token + 8 * row >= 0, sums + (8 * row * Config::kHeadDim + 4 * slot),
-                    d_queries.at(row, slot), d_queries.at(row, slot + 1),
-                    d_queries.at(row, slot + 2), d_queries.at(row, slot + 3));
-      }
-    }
-  }
-
   ATTENTILE_DEVICE void store_gradients() {
     if constexpr (Config::kMakesScoring) store(d_scoring_, params_.d_scoring, params_.score.scale);
     if constexpr (Config::kMakesValues)
@@ -313,7 +294,7 @@ class BackwardConsumer {
                               float scale) {
     // A dead key's row took no part in any other, but is itself meaningless.
     if (Config::kGeneral && Config::kByKeys && params_.score.key_mask.data != nullptr) {
-      const uint8_t* live = shared_.score.key_mask_of(transposed(work().sequence));
+      const uint8_t* live = params_.score.key_mask_of(transposed(work().sequence));
       const bool kept[kThreadRows] = {live[readable_row(tile::thread_row(0)).token] != 0,
                                       live[readable_row(tile::thread_row(1)).token] != 0};
       gradient.for_each([&](float& value, int row, int) { value = kept[row] ? value : 0; });
@@ -332,6 +313,7 @@ class BackwardConsumer {
   const BackwardParams& params_;
   Shared& shared_;
   int warpgroup_;
+  QuerySumsMaker<Config> query_sums_;
   tile::Cursor<kWorkSlots> slot_at_;
   tile::Cursor<Config::kRowStages> row_at_;
   tile::Cursor<Config::kColumnStages> at_;

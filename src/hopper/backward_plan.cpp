@@ -1,10 +1,9 @@
 // The backward pass's plan: which kernels make the gradients, and the launches of one run.
 //
-// Separate kernels for dQ and for dK and dV take seven products, but each writes its result once, so
-// they are deterministic and need no FP32 copy. One fused kernel takes five, and adds dQ into FP32
-// sums in memory. That pays only where a query sees enough keys to outweigh clearing and converting
-// the sums.
-#include <cstdlib>
+// Separate kernels for dQ and for dK and dV take seven products, but each writes its result once,
+// so they are deterministic and need no FP32 copy. One fused kernel takes five, and adds dQ into
+// FP32 sums in memory. That pays only where a query sees enough keys to outweigh clearing and
+// converting the sums.
 #include <memory>
 #include <string>
 #include <utility>
@@ -20,8 +19,6 @@
 namespace attentile::hopper {
 namespace {
 
-constexpr double kFewestColumnsToFuse = 500;
-
 using Choices = std::vector<Choice<BackwardKernel>>;
 
 class HopperBackwardPlan final : public BackwardPlan {
@@ -33,12 +30,14 @@ class HopperBackwardPlan final : public BackwardPlan {
         summary_(problem, workspace_) {
     for (const auto& choice : choices) {
       const BackwardShape& shape = choice.kernel->shape;
-      passes_.push_back({choice.kernel, SchedulePlan(problem, choice, multiprocessors, workspace_)});
+      passes_.push_back(
+          {choice.kernel, SchedulePlan(problem, choice, multiprocessors, workspace_)});
       if (shape.makes == Makes::kAll) rows_.sum_columns = shape.tile.head_dim;
     }
     statistics_offset_ = workspace_.add(rows_.count * sizeof(RowStatistics));
     // Atomic adds are quickest on whole lines of L2.
-    if (is_fused()) sums_offset_ = workspace_.add(rows_.count * rows_.sum_columns * sizeof(float) + kLineBytes);
+    if (is_fused())
+      sums_offset_ = workspace_.add(rows_.count * rows_.sum_columns * sizeof(float) + kLineBytes);
   }
 
   size_t workspace_bytes() const override { return workspace_.bytes(); }
@@ -60,7 +59,8 @@ class HopperBackwardPlan final : public BackwardPlan {
     BackwardCall call{problem_, tensors, gradients, rows_};
     call.rows.statistics = part_of<RowStatistics>(workspace, statistics_offset_);
     if (is_fused()) {
-      const size_t misalignment = (reinterpret_cast<uintptr_t>(workspace) + sums_offset_) % kLineBytes;
+      const size_t misalignment =
+          (reinterpret_cast<uintptr_t>(workspace) + sums_offset_) % kLineBytes;
       call.rows.d_q_sums = part_of<float>(workspace, sums_offset_ + kLineBytes - misalignment);
     }
     BackwardParams params{};
@@ -87,7 +87,8 @@ class HopperBackwardPlan final : public BackwardPlan {
 
   bool is_fused() const { return rows_.sum_columns > 0; }
 
-  static Status check_layouts(const AttentionTensors& tensors, const AttentionGradients& gradients) {
+  static Status check_layouts(const AttentionTensors& tensors,
+                              const AttentionGradients& gradients) {
     ATTENTILE_TRY(check_layout("q", tensors.q));
     ATTENTILE_TRY(check_layout("k", tensors.k));
     ATTENTILE_TRY(check_layout("v", tensors.v));
@@ -102,17 +103,22 @@ class HopperBackwardPlan final : public BackwardPlan {
                   BackwardParams& params) const {
     const Makes makes = pass.kernel->shape.makes;
     const bool by_queries = makes == Makes::kQueries;
-    params.d_scoring = {by_queries ? call.gradients.d_q : call.gradients.d_k, narrow(problem_.head_dim)};
+    params.d_scoring = {by_queries ? call.gradients.d_q : call.gradients.d_k,
+                        narrow(problem_.head_dim)};
     params.d_values = {call.gradients.d_v, by_queries ? 0 : narrow(problem_.value_dim)};
     const RowOutputs outputs{narrow(by_queries ? problem_.q_heads : problem_.k_heads),
-                             params.d_scoring, params.d_values, {}};
-    ATTENTILE_TRY(pass.schedule.prepare(launch, problem_, call.tensors, outputs, workspace, params.schedule));
+                             params.d_scoring,
+                             params.d_values,
+                             {}};
+    ATTENTILE_TRY(
+        pass.schedule.prepare(launch, problem_, call.tensors, outputs, workspace, params.schedule));
     if (pass.schedule.blocks() == 0) return {};
 
     const RowTiling& rows = params.schedule.tiling.rows;
     const int columns = pass.kernel->shape.tile.columns;
     const RowAxis column_axis = by_queries ? RowAxis::kKeys : RowAxis::kQueries;
-    ATTENTILE_TRY(map_side(call, row_axis(makes), rows.heads.value(), rows.tokens.value(), params.rows));
+    ATTENTILE_TRY(
+        map_side(call, row_axis(makes), rows.heads.value(), rows.tokens.value(), params.rows));
     ATTENTILE_TRY(map_side(call, column_axis, 1, columns, params.columns));
     launch.blocks = pass.schedule.blocks();
     return pass.kernel->launch(launch, params);
@@ -122,7 +128,8 @@ class HopperBackwardPlan final : public BackwardPlan {
                   SideMaps& maps) const {
     const AttentionTensors& tensors = call.tensors;
     const bool queries = side == RowAxis::kQueries;
-    const TensorMapper mapper(problem_, side, heads, tokens, queries ? tensors.k.data : tensors.q.data);
+    const TensorMapper mapper(problem_, side, heads, tokens,
+                              queries ? tensors.k.data : tensors.q.data);
     ATTENTILE_TRY(mapper.map(queries ? tensors.q : tensors.k, problem_.head_dim, maps.scoring));
     return mapper.map(queries ? call.gradients.d_out : tensors.v, problem_.value_dim, maps.mixing);
   }
@@ -140,20 +147,21 @@ class HopperBackwardPlan final : public BackwardPlan {
 Status choose_passes(const AttentionProblem& problem, const ptx::DeviceInfo& device,
                      Choices& choices) {
   const auto add = [&](Makes makes) -> Status {
-    const char* tune = std::getenv(makes == Makes::kQueries ? "TQ" : makes == Makes::kValues ? "TV" : "TK");  // TUNE
-    const auto admit = [&](const BackwardKernel& kernel) { return kernel.shape.makes == makes
-      && (tune == nullptr || std::string(kernel.name).find(tune) != std::string::npos)  // TUNE
-    ; };
+    const auto admit = [makes](const BackwardKernel& kernel) {
+      return kernel.shape.makes == makes;
+    };
     Choice<BackwardKernel> choice{};
-    ATTENTILE_TRY(choose_kernel(backward_kernels(), admit, row_axis(makes), problem, device, choice));
+    ATTENTILE_TRY(
+        choose_kernel(backward_kernels(), admit, row_axis(makes), problem, device, choice));
     choices.push_back(choice);
     return {};
   };
 
   ATTENTILE_TRY(add(Makes::kQueries));
-  bool should_fuse = problem.deterministic == 0 && problem.q_heads > 0 &&
-                     choices[0].mean_columns >= kFewestColumnsToFuse;
-  if (const char* e = std::getenv("TF")) should_fuse = *e == '1';  // TUNE
+  // Wider heads have larger sums to clear and convert, and fewer exponentials to spare.
+  const double fewest_keys_to_fuse = problem.head_dim <= 64 ? 200 : 800;
+  const bool should_fuse = problem.deterministic == 0 && problem.q_heads > 0 &&
+                           choices[0].mean_columns >= fewest_keys_to_fuse;
   if (should_fuse && add(Makes::kAll).ok()) {
     choices.erase(choices.begin());
     return {};

@@ -24,8 +24,9 @@ class BackwardProducer {
       : params_(params), shared_(shared) {}
 
   ATTENTILE_DEVICE void schedule() {
-    post_works(params_.schedule, kColumns, shared_.work_pipeline,
-               [&](uint32_t slot, const Work& work) { shared_.works[slot] = work; });
+    post_works<Config::kByKeys>(
+        params_.schedule, kColumns, shared_.work_pipeline,
+        [&](uint32_t slot, const Work& work) { shared_.works[slot] = work; });
   }
 
   ATTENTILE_DEVICE void load_rows() {
@@ -60,24 +61,29 @@ class BackwardProducer {
     }
   }
 
-  // Rows of keys meet each block of queries once for every head of their group. They go from the
-  // last block back: under a causal mask all tiles share that end, and so share what is in L2.
+  // Rows of keys meet each block of queries once for every head of their group. Paired works keep
+  // in step only if the heads are the inner loop; others share more of L2 if they are the outer
+  // one.
   ATTENTILE_DEVICE void load_columns() {
     const int32_t heads = Config::kByKeys ? greater(params_.group, 1) : 1;
+    const bool heads_inside = params_.schedule.tiling.paired;
     for (;; inbox_.advance()) {
       const Work& work = shared_.works[inbox_.wait(shared_.work_pipeline)];
       if (!ptx::any_lane(work.exists())) return;
       const int32_t count = ptx::shuffle(work.blocks.count, 0);
-      const int32_t first = ptx::shuffle(work.blocks.first_key, 0);
-      const int32_t first_head = ptx::shuffle(work.k_head, 0) * heads;
-      const int32_t ask_at = lesser(count - 1, Config::kByKeys && heads > 2 ? 0 : kLeadBlocks - 1);
+      const int32_t inner_count = heads_inside ? heads : count;
       ATTENTILE_NO_UNROLL
-      for (int32_t left = count - 1; left >= 0; --left) {
-        if (left == ask_at) inbox_.release(shared_.work_pipeline);
-        const int32_t column = first + (Config::kByKeys ? left : count - 1 - left) * kColumns;
+      for (int32_t outer = (heads_inside ? count : heads) - 1; outer >= 0; --outer) {
         ATTENTILE_NO_UNROLL
-        for (int32_t member = 0; member < heads; ++member) {
-          load_block(work, column, first_head + member, left == 0 && member == heads - 1);
+        for (int32_t inner = inner_count - 1; inner >= 0; --inner) {
+          if (outer == 0 && inner == lesser(inner_count, kLeadBlocks) - 1) {
+            inbox_.release(shared_.work_pipeline);
+          }
+          const int32_t left = heads_inside ? outer : inner;
+          const int32_t block = work.backwards ? left : count - 1 - left;
+          load_block(work, work.blocks.first_key + block * kColumns,
+                     work.k_head * heads + (heads_inside ? inner : outer),
+                     outer == 0 && inner == 0);
         }
       }
     }
@@ -158,9 +164,9 @@ class BackwardProducer {
     for (int i = 0; i < kColumnsPerLane; ++i) {
       const int column = lane + tile::kWarpThreads * i;
       if (column >= kColumns) continue;
-      queries.offsets[column] =
-          exponent_offset(own[i].lse, Config::kGeneral || block.has(Block::kHuge));
-      queries.deltas[column] = own[i].delta;
+      queries.offsets[tile::slot_order(column)] =
+          Config::kGeneral || block.has(Block::kHuge) ? own[i].lse : exponent_offset(own[i].lse);
+      queries.minus_deltas[tile::slot_order(column)] = -own[i].delta;
     }
     if (lane == 0) queries.head = head;
     ptx::sync_warp();

@@ -61,10 +61,12 @@ struct Patches {
     return int64_t{head} * tokens + lesser(token, tokens - 1);
   }
 
+  // From the last patch back. The products start at the first rows and end at the last, so each
+  // side of them finds its neighbour's latest rows still in L2.
   template <class Visit>
   ATTENTILE_DEVICE void for_each_of_warp(Visit visit) const {
-    for (int32_t index = ptx::block_index() * kWarps + tile::warp_index(); index < count;
-         index += ptx::block_count() * kWarps) {
+    for (int32_t index = count - 1 - ptx::block_index() * kWarps - tile::warp_index(); index >= 0;
+         index -= ptx::block_count() * kWarps) {
       visit(Patch{heads.quotient(index) * patch_tokens(), heads.remainder(index)});
     }
   }
@@ -127,6 +129,7 @@ ATTENTILE_DEVICE float output_product(const RowParams& params, Patch patch) {
   return own;
 }
 
+// The patches' rows tile the sums, whatever their layout.
 ATTENTILE_DEVICE void clear_sums(const RowParams& params, Patch patch) {
   const Patches& patches = params.patches;
   const int32_t columns = params.rows.sum_columns;
@@ -169,16 +172,17 @@ void write_d_q(const ATTENTILE_GRID_CONSTANT RowParams params) {
   const Patches& patches = params.patches;
   const int chunk = patches.lane_chunk();
   const bool odd = chunk % 2 != 0;
-  const int first_four = lesser(chunk, patches.row_chunks - 1) / 2 * 4 + chunk % 2;
+  const int sixteen = lesser(chunk, patches.row_chunks - 1) / 2;
   patches.for_each_of_warp([&](Patch patch) {
     Floats fours[kLaneRows][2];
     ATTENTILE_UNROLL
     for (int row = 0; row < kLaneRows; ++row) {
       const int64_t place = patches.workspace_row(patches.lane_token(patch, row), patch.head);
       const auto* sums =
-          reinterpret_cast<const Floats*>(params.rows.d_q_sums + place * params.rows.sum_columns);
-      fours[row][0] = sums[first_four];
-      fours[row][1] = sums[first_four + 2];
+          reinterpret_cast<const Floats*>(params.rows.sums_of(place, sixteen / 4) +
+                                          BackwardRows::place_of_sixteen(place, sixteen % 4));
+      fours[row][0] = sums[chunk % 2];
+      fours[row][1] = sums[chunk % 2 + 2];
     }
     ATTENTILE_UNROLL
     for (int row = 0; row < kLaneRows; ++row) {

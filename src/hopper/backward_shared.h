@@ -26,6 +26,12 @@ struct BackwardConfig : TileConfig<Row> {
   static constexpr bool kMakesScoring = kMakes != Makes::kValues;  // dQ or dK, and so needs dS
   static constexpr bool kMakesValues = kByKeys && kMakes != Makes::kKeys;
   static constexpr bool kFused = kMakes == Makes::kAll;
+
+  static constexpr TileShape kTile = Row::kShape.tile;
+  static constexpr int kAccumulators =
+      kMakesScoring ? kTile.columns + (kTile.head_dim + (kMakesValues ? kTile.value_dim : 0)) / 2
+                    : (kTile.columns + kTile.value_dim) / 2;
+  static constexpr int kSpareRegisters = TileConfig<Row>::kConsumerRegisters - kAccumulators;
 };
 
 struct Absent {};
@@ -41,10 +47,20 @@ struct BackwardShared {
   static constexpr int kColumnStages = Config::kColumnStages;
   static_assert(kRowStages + 3 <= kWorkSlots);
 
+  // A square of dQ's terms, on its way to memory.
+  struct alignas(128) QuerySums {
+    float at[64][BackwardRows::kPlaneColumns];
+  };
+
+  struct SumsPlace {
+    int64_t first_row;  // of the block, in BackwardRows
+    int32_t skipped;    // queries before query 0; negative when the schedule has ended
+  };
+
   // What is known of a block whose columns are queries.
-  struct alignas(8) Queries {
-    float offsets[Config::kColumns];  // see exponent_offset()
-    float deltas[Config::kColumns];
+  struct alignas(16) Queries {
+    float offsets[Config::kColumns];  // exponent_offset(), or the LSE if general or huge
+    float minus_deltas[Config::kColumns];
     int32_t head;
   };
 
@@ -53,19 +69,22 @@ struct BackwardShared {
   Tile<Config::kColumns, Config::kValueDim> column_mixing[kColumnStages];
   [[no_unique_address]] Optional<Config::kMakesScoring,
                                  Tile<Config::kRows, Config::kValueDim>[kRowStages]> row_mixing;
-  [[no_unique_address]] Optional<
-      Config::kFused, Tile<Config::kRows, round_up(Config::kColumns, 64)>[kColumnStages]> d_scores;
+  [[no_unique_address]] Optional<Config::kFused,
+                                 Tile<Config::kRows, round_up(Config::kColumns, 64)>[2]> d_scores;
+  [[no_unique_address]] Optional<Config::kFused, QuerySums[Config::kConsumers]> query_sums;
   [[no_unique_address]] Optional<Config::kByKeys, Queries[kColumnStages]> queries;
+  SumsPlace sums_place;
   Work works[kWorkSlots];
   Block blocks[kColumnStages];
   // The compiler would hold these parameters in registers throughout. Read from here, it cannot.
-  Score score;
-  Dropout dropout;
+  [[no_unique_address]] Optional<Config::kGeneral, Score> score;
+  [[no_unique_address]] Optional<Config::kGeneral, Dropout> dropout;
 
   tile::Pipeline<1> work_pipeline;
   tile::Pipeline<kRowStages> row_pipeline;
   tile::Pipeline<kColumnStages> column_pipeline;
-  ptx::Mbarrier d_scores_stored[kColumnStages];
+  tile::Pipeline<1> sums_pipeline;
+  ptx::Mbarrier d_scores_stored[2];
   ptx::Mbarrier landed;  // for blocks whose dead keys are zeroed before the consumers see them
 
   static constexpr int kRowLoads = Config::kMakesScoring ? 2 : 1;
@@ -78,18 +97,15 @@ struct BackwardShared {
     column_pipeline.init(Config::kConsumerWarps, kColumnLoads);
     for (ptx::Mbarrier& barrier : d_scores_stored)
       ptx::mbarrier_init(barrier, Config::kConsumerWarps);
+    sums_pipeline.init(1, Config::kConsumerWarps);
     ptx::mbarrier_init(landed, kColumnLoads);
     ptx::fence_mbarrier_init();
   }
 };
 
-// A weight is normally exp2(q·k × scale × log2(e) + offset), in one multiply-add. Under a huge LSE
-// the rounding of those factors would show. Then, and in general kernels, it is exp(logit +
-// offset).
+// A plain kernel's weight is exp2(q·k × scale × log2(e) + offset), in one multiply-add. Under a
+// huge LSE the rounding of those factors would show, so the LSE is subtracted first.
 ATTENTILE_DEVICE bool is_huge(float lse) { return ptx::abs(lse) > 1024 && lse != kInfinity; }
-
-ATTENTILE_DEVICE float exponent_offset(float lse, bool of_logit) {
-  return of_logit ? -lse : -kLog2E * lse;
-}
+ATTENTILE_DEVICE float exponent_offset(float lse) { return -kLog2E * lse; }
 
 }  // namespace attentile::hopper

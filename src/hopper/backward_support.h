@@ -24,10 +24,21 @@ struct BackwardRows {
   RowStatistics* statistics;
 
   // FP32 sums of d_q before scaling, `sum_columns` to a row; null where d_q is written directly.
-  // Of each 16 columns, place 4 a + 2 b + c holds column 8 b + 2 a + c (a < 4; b, c < 2), so that
-  // one thread's accumulators are 16 bytes in a row.
+  // They lie as a warp's accumulators are best stored. Each 64 columns are a plane of their own. Of
+  // each 16 columns, place 4 a + 2 b + c holds column 8 b + 2 a + c (a < 4; b, c < 2). And in odd
+  // rows, each two neighbouring sixteens change places, so that two rows share no bank.
   float* d_q_sums;
   int32_t sum_columns;
+
+  static constexpr int kPlaneColumns = 64;
+
+  ATTENTILE_HOST_DEVICE float* sums_of(int64_t row, int plane) const {
+    return d_q_sums + (plane * count + row) * kPlaneColumns;
+  }
+
+  ATTENTILE_HOST_DEVICE static int place_of_sixteen(int64_t row, int sixteen) {
+    return 16 * (sixteen ^ static_cast<int>(row & 1));
+  }
 };
 
 inline BackwardRows backward_rows_shape(const AttentionProblem& problem) {

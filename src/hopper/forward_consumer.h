@@ -122,7 +122,7 @@ class ForwardConsumer {
     shared_.q_pipeline.wait_full(q_at_);
     if (!ptx::any_lane(work().exists())) return false;
     if constexpr (Config::kQInRegisters) {
-      queries_.load(shared_.q[q_at_.stage()], first_row_);
+      queries_.load(shared_.q[q_at_.stage()], first_row_ + tile::thread_row(0) / 16 * 16);
       release_queries();
     }
     return true;

@@ -22,6 +22,8 @@ struct ForwardConfig : TileConfig<Row> {
   static constexpr int kQStages = Row::kShape.q_stages;
   static constexpr int kKvStages = Row::kShape.kv_stages;
   static constexpr bool kQInRegisters = Row::kShape.q_in_registers;
+  static_assert(!kQInRegisters || kKeys != Row::kShape.tile.head_dim,
+                "ptxas 13.0 can give two register operands of one shape the same registers");
 
   // A short P·V has ended once the maxima are known. Waiting for it then frees the weights'
   // registers, so that rounding runs in the shadow of the exponentials.

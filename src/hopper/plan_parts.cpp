@@ -100,11 +100,9 @@ SchedulePlan::SchedulePlan(const AttentionProblem& problem, const TiledProblem& 
                            int multiprocessors, WorkspaceLayout& workspace)
     : tiled_(tiled),
       blocks_(lesser<int64_t>(tiled.works, multiprocessors)),
-      listed_(has_input(problem, ATTENTILE_INPUT_CU_SEQLENS_Q | ATTENTILE_INPUT_CU_SEQLENS_K |
-                                     ATTENTILE_INPUT_SEQLENS_Q | ATTENTILE_INPUT_SEQLENS_K)) {
-  const bool skips_blocks =
-      problem.mask_dtype != ATTENTILE_DTYPE_NONE || has_input(problem, ATTENTILE_INPUT_KEY_MASK);
-  shared_queue_ = listed_ || (tiled.works > multiprocessors && (tiled.uneven || skips_blocks));
+      listed_(has_device_lengths(problem)),
+      shared_queue_(listed_ ||
+                    (tiled.works > multiprocessors && (tiled.uneven || may_skip_blocks(problem)))) {
   if (shared_queue_) {
     offset_ = workspace.add(sizeof(ScheduleHeader) +
                             (listed_ ? problem.batch * sizeof(ListedSequence) : 0));
@@ -115,7 +113,8 @@ std::string SchedulePlan::describe(const char* kernel, const TileShape& shape) c
   const auto number = [](int64_t value) { return std::to_string(value); };
   return std::string("kernel=") + kernel + " tile=" + number(shape.rows) + "x" +
          number(shape.columns) + " packed_heads=" + number(tiled_.tiling.rows.heads.value()) +
-         " schedule=" + (shared_queue_ ? "dynamic" : "static") + " blocks=" + number(blocks_);
+         " schedule=" + (shared_queue_ ? "dynamic" : "static") +
+         (tiled_.tiling.paired ? ",paired" : "") + " blocks=" + number(blocks_);
 }
 
 Status SchedulePlan::prepare(const ptx::Launch& launch, const AttentionProblem& problem,

@@ -40,7 +40,8 @@ Tiling make_tiling(const AttentionProblem& problem, const ptx::DeviceInfo& devic
             .units_per_k_head = Divisor(group / rows.heads.value()),
             .section_keys = static_cast<int32_t>(section_tokens),
             .last_section_keys = static_cast<int32_t>(section_tokens * (has_diagonal ? 3 : 1)),
-            .first_tokens_first = false,
+            .rows_are_keys = false,
+            .paired = false,
             .band = Band(problem)};
   }
   // A tile of keys meets the whole group's queries, so works are few and long. The last section is
@@ -53,7 +54,8 @@ Tiling make_tiling(const AttentionProblem& problem, const ptx::DeviceInfo& devic
           .section_keys = static_cast<int32_t>(own_tokens),
           .last_section_keys =
               static_cast<int32_t>(greater(own_tokens, has_diagonal ? levelling_tokens : 0)),
-          .first_tokens_first = true,
+          .rows_are_keys = true,
+          .paired = false,
           .band = Band::transposed(problem)};
 }
 
@@ -62,6 +64,21 @@ int64_t count_works(int64_t batch, const Side& rows, const Tiling& tiling) {
   int64_t tiles = batch * ceil_div(rows.bound, tile_tokens);
   if (rows.packed) tiles = lesser(tiles, rows.tokens / tile_tokens + batch);
   return lesser<int64_t>(tiles, INT32_MAX) * tiling.units_per_sequence.value();
+}
+
+// Pairs are dealt out in advance, so their lengths must be known and their waves nearly full.
+void pair_if_it_pays(const AttentionProblem& problem, int multiprocessors, TiledProblem& tiled) {
+  constexpr double kFullWaves = 0.92;
+  const bool is_triangle = problem.causal != 0 && problem.window_left < 0 && problem.chunk == 0;
+  if (!is_triangle || has_device_lengths(problem) || may_skip_blocks(problem)) return;
+  const int64_t pairs =
+      problem.batch * problem.k_heads *
+      ceil_div(tiled.tiling.rows.tile_count(static_cast<int32_t>(problem.k_tokens)), 2);
+  const auto places = static_cast<double>(round_up<int64_t>(pairs, multiprocessors));
+  if (static_cast<double>(pairs) < kFullWaves * places) return;
+  tiled.tiling.paired = true;
+  tiled.works = pairs;
+  tiled.uneven = false;
 }
 
 // Samples a few tiles.
@@ -124,6 +141,7 @@ TiledProblem tile_problem(const AttentionProblem& problem, const ptx::DeviceInfo
   const bool has_rows = axis == RowAxis::kKeys || problem.q_heads > 0;
   tiled.works = has_rows ? count_works(problem.batch, rows, tiled.tiling) : 0;
   estimate(problem.batch, shape, sequence, device.multiprocessors, tiled);
+  if (axis == RowAxis::kKeys) pair_if_it_pays(problem, device.multiprocessors, tiled);
   return tiled;
 }
 

@@ -35,6 +35,15 @@ struct TiledProblem {
   double time;          // in units of one row's work on one column
 };
 
+inline bool has_device_lengths(const AttentionProblem& problem) {
+  return has_input(problem, ATTENTILE_INPUT_CU_SEQLENS_Q | ATTENTILE_INPUT_CU_SEQLENS_K |
+                                ATTENTILE_INPUT_SEQLENS_Q | ATTENTILE_INPUT_SEQLENS_K);
+}
+
+inline bool may_skip_blocks(const AttentionProblem& problem) {
+  return problem.mask_dtype != ATTENTILE_DTYPE_NONE || has_input(problem, ATTENTILE_INPUT_KEY_MASK);
+}
+
 bool needs_general_kernel(const AttentionProblem& problem);
 bool can_serve(const TileShape& shape, const AttentionProblem& problem);
 TiledProblem tile_problem(const AttentionProblem& problem, const ptx::DeviceInfo& device,

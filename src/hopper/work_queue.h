@@ -11,6 +11,7 @@
 
 namespace attentile::hopper {
 
+template <bool kMayPair>
 class WorkQueue {
  public:
   ATTENTILE_DEVICE explicit WorkQueue(const Schedule& schedule) : schedule_(schedule) {}
@@ -19,6 +20,8 @@ class WorkQueue {
   ATTENTILE_DEVICE bool is_shared() const { return schedule_.header != nullptr; }
 
   ATTENTILE_DEVICE void claim_next() {
+    on_partner_ = has_partner_ && !on_partner_;
+    if (on_partner_) return;
     if (is_shared()) {
       uint32_t claimed = 0;
       if (ptx::lane_index() == 0) claimed = ptx::atomic_add(&schedule_.header->claimed_works, 1U);
@@ -36,6 +39,11 @@ class WorkQueue {
       place = schedule_.order.place(index_);
       const int32_t batch = tiling.units_per_sequence.quotient(place.unit);
       place.unit = tiling.units_per_sequence.remainder(place.unit);
+      if (kMayPair && tiling.paired) {
+        const int32_t partner = tiling.rows.tile_count(schedule_.queries) - 1 - place.tile;
+        has_partner_ = partner != place.tile;
+        if (on_partner_) place.tile = partner;
+      }
       sequence = {batch, batch, batch, schedule_.queries, schedule_.keys};
     } else {
       if (index_ >= schedule_.header->listed_works) return {};
@@ -64,6 +72,8 @@ class WorkQueue {
   const Schedule& schedule_;
   int32_t index_ = ptx::block_index();
   int32_t entry_ = 0;
+  bool has_partner_ = false;
+  bool on_partner_ = false;
 };
 
 // Works lie in a ring and need no release: the pipeline of row tiles keeps the scheduler within its
@@ -76,10 +86,10 @@ inline constexpr int kLeadBlocks = 4;
 
 // The scheduler warp. One lane calls post(slot, work) for each work, and for the empty one at the
 // end, as soon as the loaders have released the one before.
-template <class Post>
+template <bool kMayPair, class Post>
 ATTENTILE_DEVICE void post_works(const Schedule& schedule, int32_t block_keys,
                                  tile::Pipeline<1>& pipeline, Post post) {
-  WorkQueue queue(schedule);
+  WorkQueue<kMayPair> queue(schedule);
   tile::Cursor<1> at;
   for (tile::Cursor<kWorkSlots> slot;; slot.advance()) {
     const Work work = queue.current(block_keys);

@@ -22,13 +22,4 @@ ATTENTILE_DEVICE void store_if(bool condition, void* target, const uint32_t (&wo
       "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
-// Four relaxed atomic additions that flush subnormals. `target` is aligned to 16 bytes.
-ATTENTILE_DEVICE void add_if(bool condition, float* target, float a, float b, float c, float d) {
-  asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %0, 0; "
-      "@p red.relaxed.gpu.global.add.v4.f32 [%1], {%2, %3, %4, %5}; }" ::"r"(
-          static_cast<int>(condition)),
-      "l"(target), "f"(a), "f"(b), "f"(c), "f"(d));
-}
-
 }  // namespace attentile::ptx

@@ -48,4 +48,19 @@ ATTENTILE_DEVICE void tma_prefetch_to_l2(const TensorMap& map, const int32_t (&a
                : "memory");
 }
 
+// Adds floats from shared memory to global memory, each atomically. The addresses and the size are
+// multiples of 16 bytes.
+ATTENTILE_DEVICE void bulk_add(float* global, const float* shared, uint32_t bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
+      "cp.async.bulk.commit_group;" ::"l"(global),
+      "r"(shared_address(shared)), "r"(bytes)
+      : "memory");
+}
+
+// Waits until this thread's bulk additions have read their shared memory.
+ATTENTILE_DEVICE void wait_for_bulk_reads() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
 }  // namespace attentile::ptx

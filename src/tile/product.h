@@ -9,14 +9,16 @@
 
 namespace attentile::tile {
 
-// result = a · bᵀ, for the 64 rows at which `a` starts
+// result = a · bᵀ, for the 64 rows at which `a` starts, plus its old value if `accumulate`
 template <class Element, int kRows, int kColumns, int kDepth>
 ATTENTILE_DEVICE void start_a_bt(Accumulator<kColumns>& result,
                                  SharedOperand<Element, kRows, kDepth> a,
-                                 SharedOperand<Element, kColumns, kDepth> b) {
+                                 SharedOperand<Element, kColumns, kDepth> b,
+                                 bool accumulate = false) {
   ATTENTILE_UNROLL
   for (int step = 0; step < kDepth / 16; ++step) {
-    ptx::wgmma<Element, false>(result.sums, a.columns(step), b.columns(step), step > 0);
+    ptx::wgmma<Element, false>(result.sums, a.columns(step), b.columns(step),
+                               accumulate || step > 0);
   }
   ptx::wgmma_commit();
 }

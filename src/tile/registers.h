@@ -32,13 +32,20 @@ ATTENTILE_DEVICE int thread_row(int row) {
 ATTENTILE_DEVICE int first_column() { return 2 * lane_in_quad(); }
 constexpr int slot_offset(uint32_t slot) { return static_cast<int>(slot / 2 * 8 + slot % 2); }
 
-// A slot's entry of an array over the columns, which is aligned so that two slots share a load.
-ATTENTILE_DEVICE float column_value(const float* values, int slot) {
-  struct alignas(8) Pair {
-    float values[2];
-  };
-  const Pair pair = reinterpret_cast<const Pair*>(values)[slot / 2 * 4 + ptx::thread_index() % 4];
-  return pair.values[slot % 2];
+// Four slots of a row, which an array over the columns keeps together in slot_order().
+struct alignas(16) FourSlots {
+  float at[4];
+};
+
+// Of each 16 columns, column 8 b + 2 a + c goes to place 4 a + 2 b + c (a < 4; b, c < 2).
+constexpr int slot_order(int column) {
+  return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2;
+}
+
+ATTENTILE_DEVICE float column_value(const float* in_slot_order, int slot) {
+  const FourSlots four =
+      reinterpret_cast<const FourSlots*>(in_slot_order)[slot / 4 * 4 + ptx::thread_index() % 4];
+  return four.at[slot % 4];
 }
 
 ATTENTILE_DEVICE float quad_max(float value) {
@@ -90,28 +97,30 @@ struct Operand {
     pin();
   }
 
+  // Each warp moves its own 16 rows, from `warp_row`.
   template <int kRows>
-  ATTENTILE_DEVICE void load(SharedTile<Element, kRows, kColumns>& source, int first_row) {
+  ATTENTILE_DEVICE void load(SharedTile<Element, kRows, kColumns>& source, int warp_row) {
+    const int lane = ptx::lane_index();
     ATTENTILE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      ptx::load_matrices(words[step], matrix_row(source, first_row, step));
+      ptx::load_matrices(words[step], matrix_row(source, warp_row, lane, step));
     }
     pin();
   }
 
   template <int kRows>
-  ATTENTILE_DEVICE void store(SharedTile<Element, kRows, kColumns>& target, int first_row) const {
+  ATTENTILE_DEVICE void store(SharedTile<Element, kRows, kColumns>& target, int warp_row) const {
+    const int lane = ptx::lane_index();
     ATTENTILE_UNROLL
     for (int step = 0; step < kSteps; ++step) {
-      ptx::store_matrices(matrix_row(target, first_row, step), words[step]);
+      ptx::store_matrices(matrix_row(target, warp_row, lane, step), words[step]);
     }
   }
 
  private:
   template <class Tile>
-  ATTENTILE_DEVICE static Chunk* matrix_row(Tile& tile, int first_row, int step) {
-    const int thread = ptx::thread_index() % kWarpgroupThreads;
-    return tile.chunk(first_row + thread / 32 * 16 + thread % 16, 2 * step + thread / 16 % 2);
+  ATTENTILE_DEVICE static Chunk* matrix_row(Tile& tile, int warp_row, int lane, int step) {
+    return tile.chunk(warp_row + lane % 16, 2 * step + lane / 16);
   }
 
   ATTENTILE_DEVICE void pin() {

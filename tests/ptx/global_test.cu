@@ -1,5 +1,6 @@
 #include "harness.h"
 #include "ptx/global.h"
+#include "ptx/tma.h"
 
 namespace attentile::test {
 namespace {
@@ -27,16 +28,31 @@ TEST_F(Global, StoresFourWordsOnlyWhereAsked) {
             tabulate(128, [](int i) { return i / 4 % 3 == 0 ? 1 + i : 0; }));
 }
 
-ATTENTILE_KERNEL(64) void add_chunks(float* out) {
-  const int lane = ptx::lane_index();
-  const auto first = static_cast<float>(4 * lane);
-  ptx::add_if(lane % 3 == 0, out + 4 * lane, first + 1, first + 2, first + 3, first + 4);
-  ptx::add_if(false, nullptr, 1, 1, 1, 1);
+constexpr int kStaged = 256;
+
+struct alignas(16) Staging {
+  float values[kStaged];
+};
+
+// Adds all but the first 16 floats, twice, from the same memory.
+ATTENTILE_KERNEL(32) void add_in_bulk(float* out) {
+  auto& staging = ptx::shared_storage<Staging>();
+  for (const int factor : {1, 10}) {
+    for (int i = ptx::lane_index(); i < kStaged; i += 32) {
+      staging.values[i] = static_cast<float>(factor * i);
+    }
+    ptx::fence_async_proxy();
+    ptx::sync_warp();
+    if (ptx::elect_one()) ptx::bulk_add(out + 16, staging.values + 16, 4 * (kStaged - 16));
+    ptx::wait_for_bulk_reads();
+    ptx::sync_warp();
+  }
 }
 
-TEST_F(Global, AddsFourFloatsFromEveryWarpOnlyWhereAsked) {
-  EXPECT_EQ((output_of<add_chunks, float>({5, 64}, 128)),
-            tabulate<float>(128, [](int i) { return i / 4 % 3 == 0 ? 10 * (1 + i) : 0; }));
+TEST_F(Global, AddsInBulkFromEveryBlock) {
+  EXPECT_EQ(
+      (output_of<add_in_bulk, float>({5, 32, sizeof(Staging)}, kStaged + 4)),
+      tabulate<float>(kStaged + 4, [](int i) { return 16 <= i && i < kStaged ? 55 * i : 0; }));
 }
 
 }  // namespace

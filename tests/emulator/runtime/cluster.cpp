@@ -93,6 +93,7 @@ void Cluster::retire(Thread& self) {
   if (warpgroup < block.tensor_cores.size() && block.tensor_cores[warpgroup].is_busy_for(self)) {
     fault("exits with a wgmma in flight");
   }
+  if (!self.bulk_additions.empty()) fault("exits with a bulk addition in flight");
   warp.live &= ~self.lane_bit();
   --live_threads_;
   open_barrier_if_full();

@@ -26,6 +26,13 @@ struct Wait {
   const MbarrierState* mbarrier = nullptr;
 };
 
+// Carried out as late as can be: when its thread waits for it.
+struct BulkAddition {
+  float* global;
+  uint32_t offset;
+  uint32_t bytes;
+};
+
 struct Thread {
   Cluster* cluster = nullptr;
   Block* block = nullptr;
@@ -33,6 +40,7 @@ struct Thread {
   Fiber* fiber = nullptr;
   int index = 0;
   Wait wait;
+  std::vector<BulkAddition> bulk_additions;
 
   int lane() const { return index & (kWarpLanes - 1); }
   uint32_t lane_bit() const { return 1U << lane(); }

@@ -48,6 +48,12 @@ class SharedMemory {
     std::memcpy(async_.get() + offset, chunk, kChunkBytes);
   }
 
+  void check_fenced(uint32_t offset, size_t bytes, const char* user) const {
+    if (std::memcmp(ordinary_.get() + offset, async_.get() + offset, bytes) != 0) {
+      fault("%s reads shared bytes from %u, written with no fence_async_proxy since", user, offset);
+    }
+  }
+
   void read_chunk_async(uint32_t offset, void* chunk) const {
     if (size_t{offset} + kChunkBytes > size_) {
       fault("wgmma reads byte %d of %zu in shared memory", static_cast<int32_t>(offset), size_);

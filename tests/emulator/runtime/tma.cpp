@@ -173,4 +173,26 @@ void tma_load_multicast(void* shared, const TensorMap& map, const int32_t (&at)[
 
 void tma_prefetch_to_l2(const TensorMap& map, const int32_t (&at)[4]) { decode_for_copy(map, at); }
 
+void bulk_add(float* global, const float* shared, uint32_t bytes) {
+  Thread& self = this_thread();
+  if (bytes == 0 || (reinterpret_cast<uintptr_t>(global) | bytes) % kChunkBytes != 0) {
+    fault("a bulk addition of %u bytes to %p; both must be multiples of 16, and the size not 0",
+          bytes, static_cast<void*>(global));
+  }
+  SharedMemory& memory = self.block->shared;
+  const uint32_t offset = memory.offset_of(shared, bytes, kChunkBytes, "a bulk addition");
+  memory.settle_fence();
+  memory.check_fenced(offset, bytes, "a bulk addition");
+  self.bulk_additions.push_back({global, offset, bytes});
+}
+
+void wait_for_bulk_reads() {
+  Thread& self = this_thread();
+  for (const auto& [global, offset, bytes] : self.bulk_additions) {
+    const auto* terms = reinterpret_cast<const float*>(self.block->shared.data() + offset);
+    for (uint32_t i = 0; i < bytes / sizeof(float); ++i) global[i] += terms[i];
+  }
+  self.bulk_additions.clear();
+}
+
 }  // namespace attentile::ptx
