@@ -174,6 +174,17 @@ def test_huge_equal_scores_have_finite_gradients(sizes, options):
     assert all(gradient.isfinite().all() for gradient in gradients.values())
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("with_bias", [False, True])
+def test_huge_scores_that_pick_one_key_pass_it_the_whole_gradient(with_bias, deterministic):
+    _, k, v = batched(1, 300, 300, heads=(2, 2), sizes=(64, 64), dtype=torch.bfloat16)
+    q = k.flip(1) * 2**20
+    options = {"key_bias": torch.zeros(1, 300, device=k.device)} if with_bias else {}
+    d_out = random_d_out(q, v)
+    gradients = differentiate(d_out, q, k, v, scale=0.11, deterministic=deterministic, **options)
+    assert torch.equal(gradients["v"], d_out.flip(1))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_mask_of_the_lowest_finite_number(dtype):
     q, k, v = batched(1, 70, 150)

@@ -1,5 +1,6 @@
 """Every row of the table of Hopper kernels, whether or not the planner would choose it."""
 
+import math
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 import attentile
+from gradients import both_modes, check_gradients
 from harness import ON_EMULATOR, ON_GPU, batched, check, coin, hopper_kernels_only, packed, randn
 
 TABLE = Path(__file__).parents[2] / "src/hopper/kernels.cmake"
@@ -41,3 +43,26 @@ def test_kernel(name, dtype, sizes, monkeypatch):
         check(q, k, v, mask=coin(3, 130, 1100), key_mask=coin(batch, 1100), window=(300, 5))
     q, k, v, layout = packed([300, 1, 0, 45] * batch, [300, 210, 9, 0] * batch, **shape)
     check(q, k, v, causal=True, window=(127, 0), sinks=randn(2), **layout)
+
+
+@hopper_kernels_only
+@pytest.mark.memcheck
+@both_modes
+@pytest.mark.parametrize(("tokens", "size"), [(500, 64), (600, 64), (1700, 128), (300, 256)])
+def test_causal_tiles_in_pairs(tokens, size, deterministic, monkeypatch):
+    """Pairs are dealt out only if they fill the card, so leave it as many places as pairs."""
+    pairs = math.ceil(tokens / 256)
+    margin = 0
+    if ON_GPU:
+        margin = torch.cuda.get_device_properties(0).multi_processor_count - pairs
+    monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", str(pairs))
+    q, k, v = batched(1 if tokens > 1000 else 2, tokens, tokens, heads=(2, 1), sizes=(size, size))
+    check_gradients(q, k, v, causal=True, sm_margin=margin, deterministic=deterministic)
+
+
+@hopper_kernels_only
+@both_modes
+@pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
+def test_backward_tiles_for_short_sequences(dtype, deterministic):
+    q, k, v = batched(40 if ON_GPU else 2, 197, 197, heads=(4, 4), sizes=(64, 64), dtype=dtype)
+    check_gradients(q, k, v, deterministic=deterministic)

@@ -45,6 +45,23 @@ TEST(Tma, PoisonsItsBoxUntilItLandsLateOrEarly) {
   }
 }
 
+TEST(Tma, ABulkAdditionNeedsAFenceBeforeAndAWaitAfter) {
+  alignas(16) static std::array<float, 4> sums;
+  const auto add = [](Shared& shared, bool fenced) {
+    shared.tile.fill(0);
+    if (fenced) ptx::fence_async_proxy();
+    ptx::bulk_add(sums.data(), reinterpret_cast<const float*>(shared.tile.data()), sizeof(sums));
+  };
+  expect_fault("no fence_async_proxy", block_of(1),
+               [&](Shared& shared, int) { add(shared, false); });
+  expect_fault("a bulk addition in flight", block_of(1),
+               [&](Shared& shared, int) { add(shared, true); });
+  expect_sound(block_of(1), [&](Shared& shared, int) {
+    add(shared, true);
+    ptx::wait_for_bulk_reads();
+  });
+}
+
 TEST(Tma, AWrongByteCountHangs) {
   for (const uint32_t bytes : {kTileBytes / 2, kTileBytes * 2}) {
     expect_fault(bytes < kTileBytes ? "and -4096 bytes" : "and 8192 bytes", block_of(1),
