@@ -144,6 +144,20 @@ class HopperBackwardPlan final : public BackwardPlan {
   size_t sums_offset_ = 0;
 };
 
+bool should_fuse(const AttentionProblem& problem, const Choice<BackwardKernel>& by_queries) {
+  if (problem.deterministic != 0 || problem.q_heads == 0) return false;
+  // The sums are as wide as the tile. They must not outgrow an FP32 copy of the gradients.
+  const int sum_columns = by_queries.kernel->shape.tile.head_dim;
+  const auto rows = static_cast<double>(backward_rows_shape(problem).count);
+  const auto keys = static_cast<double>(problem.k_tokens * (packed_k(problem) ? 1 : problem.batch));
+  const auto key_elements =
+      static_cast<double>(problem.k_heads * (problem.head_dim + problem.value_dim));
+  if (rows * static_cast<double>(sum_columns - problem.head_dim) > keys * key_elements)
+    return false;
+  // Wider heads have larger sums to clear and convert, and fewer exponentials to spare.
+  return by_queries.mean_columns >= (sum_columns == 64 ? 200 : 800);
+}
+
 Status choose_passes(const AttentionProblem& problem, const ptx::DeviceInfo& device,
                      Choices& choices) {
   const auto add = [&](Makes makes) -> Status {
@@ -158,11 +172,7 @@ Status choose_passes(const AttentionProblem& problem, const ptx::DeviceInfo& dev
   };
 
   ATTENTILE_TRY(add(Makes::kQueries));
-  // Wider heads have larger sums to clear and convert, and fewer exponentials to spare.
-  const double fewest_keys_to_fuse = problem.head_dim <= 64 ? 200 : 800;
-  const bool should_fuse = problem.deterministic == 0 && problem.q_heads > 0 &&
-                           choices[0].mean_columns >= fewest_keys_to_fuse;
-  if (should_fuse && add(Makes::kAll).ok()) {
+  if (should_fuse(problem, choices[0]) && add(Makes::kAll).ok()) {
     choices.erase(choices.begin());
     return {};
   }

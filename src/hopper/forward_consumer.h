@@ -183,6 +183,7 @@ class ForwardConsumer {
       set_band(mask, band, work().sequence, {readable_row(0), readable_row(1)}, block_.first);
     }
 
+    if (drops()) draw_dropout(kept_, shared_.dropout, score_place());
     tile::finish<kLater>(scores);
     shared_.k_pipeline.release(k_at_);
     k_at_.advance();
@@ -199,12 +200,12 @@ class ForwardConsumer {
     return {work().sequence, {readable_row(0), readable_row(1)}, block_};
   }
 
+  ATTENTILE_DEVICE bool drops() const {
+    return Config::kGeneral && params_.dropout.seed != nullptr;
+  }
+
   ATTENTILE_DEVICE void round_weights(Scores& weights) {
-    if (Config::kGeneral && params_.dropout.seed != nullptr) {
-      tile::ElementMask<Config::kKeys> kept;
-      draw_dropout(kept, shared_.dropout, score_place());
-      kept.apply(weights, 0);
-    }
+    if (drops()) kept_.apply(weights, 0);
     weights_.round_from(weights);
   }
 
@@ -256,6 +257,7 @@ class ForwardConsumer {
   tile::Cursor<Config::kKvStages> k_at_;
   tile::Cursor<Config::kKvStages> v_at_;
   Block block_;
+  tile::ElementMask<Config::kKeys> kept_;  // by dropout
   tile::OnlineSoftmax softmax_;
   tile::Operand<Element, Config::kHeadDim> queries_;
   tile::Operand<Element, Config::kKeys> weights_;

@@ -14,7 +14,7 @@ forward_kernel(128  128   128  128  2      2      shared     general bf16)
 forward_kernel(192  128   192  80   1      3      shared     plain   bf16)
 forward_kernel(192  128   128  128  1      2      shared     general bf16)
 forward_kernel(256  256   128  80   1      2      shared     plain   bf16)
-forward_kernel(256  256   128  64   1      2      shared     general bf16 fp16)
+forward_kernel(256  256   128  48   1      3      shared     general bf16 fp16)
 
 #               head value rows columns row    column makes            scores  emulated
 #               size size               stages stages

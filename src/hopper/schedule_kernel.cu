@@ -22,37 +22,57 @@ struct Scratch {
   uint32_t has_bad_offsets;
 };
 
-// Whether the rows' cu_seqlens is at fault anywhere. The whole block calls this.
+// Whether either cu_seqlens is at fault anywhere. The whole block calls this.
 ATTENTILE_DEVICE bool find_bad_offsets(const ScheduleParams& params) {
-  if (params.queries.starts == nullptr) return false;
   uint32_t& found = ptx::shared_storage<Scratch>().has_bad_offsets;
   if (ptx::thread_index() == 0) found = 0;
   ptx::sync_block();
   for (int32_t batch = ptx::thread_index(); batch < params.batch; batch += kThreads) {
-    if (!params.queries.has_sound_offsets(batch)) ptx::atomic_or(&found, 1);
+    const auto is_bad = [batch](const Lengths& side) {
+      return side.starts != nullptr && !side.has_sound_offsets(batch);
+    };
+    if (is_bad(params.queries) || is_bad(params.keys)) ptx::atomic_or(&found, 1);
   }
   ptx::sync_block();
   return found != 0;
 }
 
-// Calls visit(sequence, works) for the thread's share of the sequences that have queries. After a
-// bad offset, a sequence may lie over an earlier one. It is left out, so that no row has two
-// writers.
+// One side's extents, asked for in rising order. After a bad offset, a packed sequence may lie over
+// an earlier one. It then counts as empty, so that no row has two writers in either pass.
+class ExtentReader {
+ public:
+  ATTENTILE_DEVICE ExtentReader(const Lengths& side, bool may_overlap)
+      : side_(side), may_overlap_(may_overlap && side.starts != nullptr) {}
+
+  ATTENTILE_DEVICE Extent read(int32_t batch) {
+    for (; may_overlap_ && scanned_ < batch; ++scanned_) {
+      const Extent earlier = side_.extent(scanned_);
+      owned_end_ = greater(owned_end_, earlier.slab + earlier.owned);
+    }
+    Extent extent = side_.extent(batch);
+    if (extent.slab < owned_end_) extent.length = 0;
+    return extent;
+  }
+
+ private:
+  const Lengths& side_;
+  bool may_overlap_;
+  int32_t scanned_ = 0;
+  int32_t owned_end_ = 0;
+};
+
+// Calls visit(sequence, works) for the thread's share of the sequences that have queries.
 template <class Visit>
 ATTENTILE_DEVICE void for_each_sequence(const ScheduleParams& params, bool may_overlap,
                                         Visit visit) {
-  int32_t scanned = 0;
-  int32_t owned_end = 0;
+  ExtentReader query_side(params.queries, may_overlap);
+  ExtentReader key_side(params.keys, may_overlap);
   for (int32_t batch = ptx::thread_index(); batch < params.batch; batch += kThreads) {
-    for (; may_overlap && scanned < batch; ++scanned) {
-      const Extent earlier = params.queries.extent(scanned);
-      owned_end = greater(owned_end, earlier.slab + earlier.owned);
-    }
-    const Extent queries = params.queries.extent(batch);
-    const Extent keys = params.keys.extent(batch);
+    const Extent queries = query_side.read(batch);
+    const Extent keys = key_side.read(batch);
     const uint32_t errors = queries.errors | keys.errors;
     if (errors != 0 && params.error_flag != nullptr) ptx::atomic_or(params.error_flag, errors);
-    if (queries.length == 0 || queries.slab < owned_end) continue;
+    if (queries.length == 0) continue;
     visit(make_sequence(batch, queries, keys), params.tiling.works_of(queries.length));
   }
 }
@@ -110,8 +130,8 @@ ATTENTILE_DEVICE void clear_rows(const ScheduleParams& params, int32_t slab, Ran
 ATTENTILE_DEVICE void clear_unused_rows(const ScheduleParams& params, int32_t warp, int32_t warps) {
   const Lengths& queries = params.queries;
   const Range all{0, queries.tokens};
-  if (find_bad_offsets(params)) return clear_rows(params, 0, all, warp, warps);
   if (queries.starts != nullptr) {
+    if (find_bad_offsets(params)) return clear_rows(params, 0, all, warp, warps);
     const Range span = queries.packed_span(params.batch);
     clear_rows(params, 0, {0, span.begin}, warp, warps);
     clear_rows(params, 0, {span.end, all.end}, warp, warps);

@@ -205,6 +205,19 @@ def test_starts_that_overlap_many_times_count_once(tokens):
 
 
 @hopper_kernels_only
+@both_modes
+@pytest.mark.parametrize("side", ["q", "k"])
+def test_a_sequence_that_lies_over_another_on_one_side_acts_as_empty(side, deterministic):
+    q, k, v, layout = packed([300] * 3, [300] * 3, sizes=(64, 64))
+    d_out = random_d_out(q, v)
+    bad = layout | {f"cu_seqlens_{side}": lengths([0, 300, 0, 300])}
+    gradients = differentiate(d_out, q, k, v, deterministic=deterministic, **bad)
+    with pytest.raises(ValueError, match=f"cu_seqlens_{side}"):
+        attentile.check_errors()
+    assert_gradients_accurate(gradients, d_out, q, k, v, seqlens_q=lengths([300, 0, 0]), **layout)
+
+
+@hopper_kernels_only
 @pytest.mark.parametrize("side", ["q", "k"])
 def test_too_small_a_max_seqlen_acts_as_empty(side):
     q, k, v, layout = packed([40, 300, 100], [40, 300, 100])

@@ -239,7 +239,9 @@ def test_deterministic_gradients_have_the_same_bits(case, sizes, monkeypatch):
 
 @gpu_only
 @both_modes
-@every_tuned_size
+@pytest.mark.parametrize(
+    "sizes", [(16, 16), (64, 64), (72, 72), (128, 128), (192, 128), (256, 256)]
+)
 def test_peak_memory_is_an_fp32_copy_of_the_gradients_at_most(sizes, deterministic):
     inputs = [x.requires_grad_() for x in batched(1, 16384, 16384, heads=(8, 2), sizes=sizes)]
     out = attentile.attention(*inputs, causal=True, deterministic=deterministic)
