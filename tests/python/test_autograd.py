@@ -5,6 +5,7 @@ import functools
 
 import pytest
 import torch
+from torch._functorch import config as functorch_config
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -186,10 +187,29 @@ def test_checkpointing(settings):
     assert_same(train(lambda *x: checkpoint(layer, *x, **settings), inputs), train(layer, inputs))
 
 
+# On CUDA, PyTorch would give the recomputed draw a generator of its own, unlike eager mode's.
+@functorch_config.patch(graphsafe_rng_functionalization=False)
 def test_compiled_checkpointing():
     inputs = learned_inputs()
     step = compiled(lambda *x: checkpoint(layer, *x, use_reentrant=False))
     assert_same(train(step, inputs), train(layer, inputs))
+
+
+def test_compiled_checkpointing_drops_the_same_weights_in_both_passes():
+    def dropped(q, k, v):
+        return attentile.attention(q, k, v, dropout=0.5)
+
+    # With values and an incoming gradient of one-hot rows, each pass spells out its weights.
+    q, k, _ = batched(1, 32, 32, heads=(1, 1))
+    one_hot = torch.eye(32, dtype=q.dtype, device=DEVICE)[None, :, None]
+    step = compiled(lambda *x: checkpoint(dropped, *x, use_reentrant=False))
+    for _ in range(2):
+        v = one_hot.clone().requires_grad_()
+        out = step(q, k, v)
+        out.backward(one_hot)
+        kept = out[0, :, 0] != 0
+        assert 0.4 < kept.float().mean() < 0.6
+        assert torch.equal(v.grad[0, :, 0].T != 0, kept)
 
 
 @eager_and_compiled

@@ -198,7 +198,7 @@ def test_s_dmask_holds_the_weights_and_marks_the_dropped(is_packed):
         )
         out = out.flatten(0, 1)
     assert signed.shape == (2, 2, 128, 256) and signed.dtype == q.dtype
-    assert (signed < 0).sum() / (signed != 0).sum() == pytest.approx(0.25, abs=0.02)
+    assert int((signed < 0).sum()) / int((signed != 0).sum()) == pytest.approx(0.25, abs=0.02)
 
     for b, (m, n) in enumerate(counts):
         rows, keys = slice(40 * b, 40 * b + m), slice(150 * b, 150 * b + n)
