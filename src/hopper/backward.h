@@ -65,7 +65,13 @@ void attention_backward(const ATTENTILE_GRID_CONSTANT BackwardParams params) {
     }
   } else {
     ptx::grow_registers<Config::kConsumerRegisters>();
-    BackwardConsumer<Config>(params, shared, warp - 4).run();
+    if constexpr (!Config::kSplit) {
+      BackwardConsumer<Config>(params, shared, warp - 4).run();
+    } else if (warp < 8) {
+      BackwardConsumer<SplitHalf<Config, true>>(params, shared, warp - 4).run();
+    } else {
+      BackwardConsumer<SplitHalf<Config, false>>(params, shared, warp - 8).run();
+    }
   }
 }
 

@@ -26,7 +26,7 @@ namespace attentile::hopper {
 template <class Config>
 class BackwardConsumer {
  public:
-  using Shared = BackwardShared<Config>;
+  using Shared = BackwardShared<typename Config::Whole>;
 
   ATTENTILE_DEVICE BackwardConsumer(const BackwardParams& params, Shared& shared, int warp)
       : params_(params), shared_(shared), warpgroup_(warp / 4), query_sums_(shared, warp) {}
@@ -54,6 +54,7 @@ class BackwardConsumer {
   static constexpr int kThreadRows = tile::kThreadRows;
   using Scores = tile::Accumulator<kColumns>;
   static constexpr bool kFetchesEarly = Config::kByKeys && !Config::kGeneral;
+  static constexpr bool kReceivesWeights = Config::kSplit && Config::kMakesScoring;
   using Factor = tile::Operand<Element, kColumns>;
 
   // As many as there are registers for.
@@ -118,12 +119,15 @@ class BackwardConsumer {
     const auto scoring = shared_.column_scoring[0].operand().in_stage(at_.stage());
     const auto mixing = shared_.column_mixing[0].operand().in_stage(at_.stage());
     ptx::wgmma_fence();
-    tile::start_a_bt(weights, row_operand(shared_.row_scoring), scoring);
+    if constexpr (!kReceivesWeights)
+      tile::start_a_bt(weights, row_operand(shared_.row_scoring), scoring);
     if constexpr (Config::kMakesScoring) {
       tile::start_a_bt(d_scores, row_operand(shared_.row_mixing), mixing, kFetchesEarly);
     }
     if constexpr (Config::kGeneral) {
       differentiate_general(weights, d_scores);
+    } else if constexpr (kReceivesWeights) {
+      apply_received_weights(d_scores);
     } else {
       differentiate_plain(weights, d_scores, offsets);
     }
@@ -135,6 +139,7 @@ class BackwardConsumer {
     if constexpr (Config::kFused) query_sums_.share(rounded_d_scores);
     ptx::wgmma_fence();
     if constexpr (Config::kMakesValues) tile::start_a_b(d_values_, rounded_weights, mixing, true);
+    if constexpr (Config::kSplit && !kReceivesWeights) pass_on(weights);
     if constexpr (Config::kMakesScoring)
       tile::start_a_b(d_scoring_, rounded_d_scores, scoring, true);
     if constexpr (Config::kFused) {
@@ -154,7 +159,9 @@ class BackwardConsumer {
       d_scores.for_each([&](float& value, int row, int slot) { value = minus_delta(row, slot); });
       d_scores.pin();
     }
-    for (float& early : offsets) ptx::pin(early);
+    if constexpr (!kReceivesWeights) {
+      for (float& early : offsets) ptx::pin(early);
+    }
   }
 
   template <class Tile>
@@ -237,7 +244,36 @@ class BackwardConsumer {
     }
   }
 
-  // Likewise with every option. The weights end as dropout leaves them, less its scale.
+  ATTENTILE_DEVICE void pass_on(const Scores& weights) {
+    auto& passed = shared_.weights[weights_at_.stage()];
+    const int thread = ptx::thread_index() % tile::kWarpgroupThreads;
+    shared_.weights_pipeline.wait_empty(weights_at_);
+    ATTENTILE_UNROLL
+    for (int i = 0; i < kColumns / 2; i += 4) {
+      const float* four = &weights.sums[i];
+      passed[i / 4][thread] = {four[0], four[1], four[2], four[3]};
+    }
+    shared_.weights_pipeline.fill_without_loads(weights_at_);
+    weights_at_.advance();
+  }
+
+  // Turns dP - Δ into dS.
+  ATTENTILE_DEVICE void apply_received_weights(Scores& d_scores) {
+    const auto& passed = shared_.weights[weights_at_.stage()];
+    const int thread = ptx::thread_index() % tile::kWarpgroupThreads;
+    shared_.weights_pipeline.wait_full(weights_at_);
+    tile::FourSlots weights[kColumns / 8];
+    ATTENTILE_UNROLL
+    for (int i = 0; i < kColumns / 8; ++i) weights[i] = passed[i][thread];
+    shared_.weights_pipeline.release(weights_at_);
+    weights_at_.advance();
+    tile::finish<0>(d_scores);
+    ATTENTILE_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) d_scores.sums[i] *= weights[i / 4].at[i % 4];
+  }
+
+  // As differentiate_plain, with every option. The weights end as dropout leaves them, less its
+  // scale.
   ATTENTILE_DEVICE void differentiate_general(Scores& weights, Scores& d_scores) {
     const Score& score = shared_.score;
     const Dropout& dropout = shared_.dropout;
@@ -313,7 +349,8 @@ class BackwardConsumer {
   const BackwardParams& params_;
   Shared& shared_;
   int warpgroup_;
-  QuerySumsMaker<Config> query_sums_;
+  QuerySumsMaker<typename Config::Whole> query_sums_;
+  tile::Cursor<2> weights_at_;
   tile::Cursor<kWorkSlots> slot_at_;
   tile::Cursor<Config::kRowStages> row_at_;
   tile::Cursor<Config::kColumnStages> at_;

@@ -155,7 +155,7 @@ bool should_fuse(const AttentionProblem& problem, const Choice<BackwardKernel>& 
   if (rows * static_cast<double>(sum_columns - problem.head_dim) > keys * key_elements)
     return false;
   // Wider heads have larger sums to clear and convert, and fewer exponentials to spare.
-  return by_queries.mean_columns >= (sum_columns == 64 ? 200 : 800);
+  return by_queries.mean_columns >= (sum_columns == 64 ? 300 : 800);
 }
 
 Status choose_passes(const AttentionProblem& problem, const ptx::DeviceInfo& device,
@@ -176,7 +176,7 @@ Status choose_passes(const AttentionProblem& problem, const ptx::DeviceInfo& dev
     choices.erase(choices.begin());
     return {};
   }
-  // The widest heads leave registers for one gradient at a time.
+  // With score options, the widest heads leave registers for one gradient at a time.
   if (add(Makes::kKeysAndValues).ok()) return {};
   ATTENTILE_TRY(add(Makes::kKeys));
   return add(Makes::kValues);

@@ -18,6 +18,7 @@ namespace attentile::hopper {
 // `Row::kShape` is a BackwardShape.
 template <class Row>
 struct BackwardConfig : TileConfig<Row> {
+  using Whole = BackwardConfig;
   static constexpr int kRowStages = Row::kShape.row_stages;
   static constexpr int kColumnStages = Row::kShape.column_stages;
   static constexpr Makes kMakes = Row::kShape.makes;
@@ -27,11 +28,24 @@ struct BackwardConfig : TileConfig<Row> {
   static constexpr bool kMakesValues = kByKeys && kMakes != Makes::kKeys;
   static constexpr bool kFused = kMakes == Makes::kAll;
 
+  // Where one warpgroup has no room for both dK and dV, two share 64 keys: see SplitHalf.
+  static constexpr bool kSplit = Row::kShape.tile.rows == tile::kWarpgroupRows;
+  static_assert(!kSplit || (kMakes == Makes::kKeysAndValues && !Row::kShape.tile.general));
+
   static constexpr TileShape kTile = Row::kShape.tile;
   static constexpr int kAccumulators =
       kMakesScoring ? kTile.columns + (kTile.head_dim + (kMakesValues ? kTile.value_dim : 0)) / 2
                     : (kTile.columns + kTile.value_dim) / 2;
   static constexpr int kSpareRegisters = TileConfig<Row>::kConsumerRegisters - kAccumulators;
+};
+
+// One consumer of a split kernel. The first makes P and dV, and passes P on; the second makes dK.
+template <class Config, bool kFirst>
+struct SplitHalf : Config {
+  static constexpr bool kMakesScoring = !kFirst;
+  static constexpr bool kMakesValues = kFirst;
+  static constexpr int kSpareRegisters =
+      Config::kConsumerRegisters - Config::kColumns - Config::kHeadDim / 2;
 };
 
 struct Absent {};
@@ -57,6 +71,9 @@ struct BackwardShared {
     int32_t skipped;    // queries before query 0; negative when the schedule has ended
   };
 
+  // P, on its way from each thread of one consumer to the same thread of the other.
+  using PassedWeights = tile::FourSlots[Config::kColumns / 8][tile::kWarpgroupThreads];
+
   // What is known of a block whose columns are queries.
   struct alignas(16) Queries {
     float offsets[Config::kColumns];  // exponent_offset(), or the LSE if general or huge
@@ -73,6 +90,7 @@ struct BackwardShared {
                                  Tile<Config::kRows, round_up(Config::kColumns, 64)>[2]> d_scores;
   [[no_unique_address]] Optional<Config::kFused, QuerySums[Config::kConsumers]> query_sums;
   [[no_unique_address]] Optional<Config::kByKeys, Queries[kColumnStages]> queries;
+  [[no_unique_address]] Optional<Config::kSplit, PassedWeights[2]> weights;
   SumsPlace sums_place;
   Work works[kWorkSlots];
   Block blocks[kColumnStages];
@@ -84,6 +102,7 @@ struct BackwardShared {
   tile::Pipeline<kRowStages> row_pipeline;
   tile::Pipeline<kColumnStages> column_pipeline;
   tile::Pipeline<1> sums_pipeline;
+  [[no_unique_address]] Optional<Config::kSplit, tile::Pipeline<2>> weights_pipeline;
   ptx::Mbarrier d_scores_stored[2];
   ptx::Mbarrier landed;  // for blocks whose dead keys are zeroed before the consumers see them
 
@@ -98,6 +117,9 @@ struct BackwardShared {
     for (ptx::Mbarrier& barrier : d_scores_stored)
       ptx::mbarrier_init(barrier, Config::kConsumerWarps);
     sums_pipeline.init(1, Config::kConsumerWarps);
+    if constexpr (Config::kSplit) {
+      weights_pipeline.init(Config::kConsumerWarps / 2, Config::kConsumerWarps / 2);
+    }
     ptx::mbarrier_init(landed, kColumnLoads);
     ptx::fence_mbarrier_init();
   }

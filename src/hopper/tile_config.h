@@ -19,7 +19,7 @@ struct TileConfig {
   static constexpr int kColumns = Row::kShape.tile.columns;
   static constexpr bool kGeneral = Row::kShape.tile.general;
 
-  static constexpr int kConsumers = kRows / tile::kWarpgroupRows;
+  static constexpr int kConsumers = greater(kRows / tile::kWarpgroupRows, 2);  // 64 rows are shared
   static constexpr int kConsumerWarps = 4 * kConsumers;
   static constexpr int kThreads = (1 + kConsumers) * tile::kWarpgroupThreads;
   static_assert(kConsumers == 2 || kConsumers == 3);
