@@ -5,75 +5,85 @@
 #include "core/quantisation.h"
 #include "hopper/fp8_quantise.h"
 #include "hopper/fp8_tiles.h"
-#include "portable/chunk.h"
 #include "ptx/driver.h"
+#include "ptx/math.h"
 #include "ptx/thread.h"
 #include "tile/registers.h"
 
 namespace attentile::hopper {
 namespace {
 
-constexpr int kTallyThreads = 128;
 constexpr int kJoinWarps = 16;
 
+constexpr int kTalliedChannels = 4;  // by each thread
+
+template <class Element, int kWidth>
 struct TallyShared {
+  static constexpr int kMostKeys = kWidth > 128 ? 64 : 128;
+  static constexpr int kLanes = kWidth / kTalliedChannels;  // that share a key
+  static constexpr int kSlices = kQuantiseThreads / kLanes;
+
+  union {
+    struct {
+      StagedRow<Element, kWidth> k[kMostKeys];
+      StagedRow<Element, kWidth> v[kMostKeys];
+    } rows;
+    ChannelSums sums[kTalliedChannels][kSlices][kLanes];
+  };
+  int32_t live_keys[kSlices];
   KeyTerms keys;
-  ChannelSums sums[portable::kWideChunk][kTallyThreads];
-  int32_t live_keys[kTallyThreads];
 };
+
+// As ChannelSums::add, with the GPU's own minimum and maximum.
+ATTENTILE_DEVICE void add_key(ChannelSums& sums, float k, float v) {
+  const ChannelSums key = ChannelSums::of(k, v);
+  sums = {sums.k + key.k, sums.v + v, sums.v_squares + key.v_squares, -ptx::max(-sums.v_lowest, -v),
+          ptx::max(sums.v_highest, v)};
+}
 
 template <class Element, int kWidth>
 ATTENTILE_DEVICE void tally_tile(const QuantiseParams& params, const Work& work, ImageTile tile) {
-  using Team = RowTeam<kWidth, kTallyThreads, 4>;
-  constexpr int kChannels = Team::kChannels;
-  struct Pair {
-    Packed<Element, kChannels> k, v;
-  };
-  auto& shared = ptx::shared_storage<TallyShared>();
-  const Team team;
+  using Shared = TallyShared<Element, kWidth>;
+  auto& shared = ptx::shared_storage<Shared>();
   const Sequence sequence = transposed(work.sequence);
+  const int keys = params.images.shape.keys;
+  const TileStart start{sequence.k_slab, tile.tokens.begin, work.head};
   shared.keys.fill(params.score, sequence, tile.tokens.begin);
-  const HeadRows<Element> k(params.k, sequence.k_slab, tile.tokens.begin, work.head, team.channel(),
-                            params.head_dim);
-  const HeadRows<Element> v(params.v, sequence.k_slab, tile.tokens.begin, work.head, team.channel(),
-                            params.value_dim);
+  stage_keys(shared.rows.k, keys, params.k, params.head_dim, start, shared.keys.terms);
+  stage_keys(shared.rows.v, keys, params.v, params.value_dim, start, shared.keys.terms);
+  wait_for_rows();
 
-  ChannelSums sums[kChannels];
+  const uint32_t thread = fresh_thread_index();
+  const int lane = thread % Shared::kLanes;
+  const int slice = thread / Shared::kLanes;
+  ChannelSums sums[kTalliedChannels];
   int32_t live_keys = 0;
-  team.for_each_row(
-      params.images.shape.keys,
-      [&](int key) {
-        const bool live = shared.keys.is_live(key);
-        return Pair{k.template load<kChannels>({key, 0}, live),
-                    v.template load<kChannels>({key, 0}, live)};
-      },
-      [&](int key, const Pair& pair) {
-        if (!shared.keys.is_live(key)) return;
-        ++live_keys;
-        ATTENTILE_UNROLL
-        for (int i = 0; i < kChannels; ++i) {
-          sums[i].add(ChannelSums::of(pair.k[i], pair.v[i]));
-        }
-      });
+  for (int key = slice; key < keys; key += Shared::kSlices) {
+    const auto k = shared.rows.k[key].template read<kTalliedChannels>(lane * kTalliedChannels);
+    const auto v = shared.rows.v[key].template read<kTalliedChannels>(lane * kTalliedChannels);
+    if (!shared.keys.is_live(key)) continue;
+    ++live_keys;
+    ATTENTILE_UNROLL
+    for (int i = 0; i < kTalliedChannels; ++i) add_key(sums[i], k[i], v[i]);
+  }
+  ptx::sync_block();
   ATTENTILE_UNROLL
-  for (int i = 0; i < kChannels; ++i) shared.sums[i][ptx::thread_index()] = sums[i];
-  shared.live_keys[ptx::thread_index()] = live_keys;
+  for (int i = 0; i < kTalliedChannels; ++i) shared.sums[i][slice][lane] = sums[i];
+  if (lane == 0) shared.live_keys[slice] = live_keys;
   ptx::sync_block();
 
-  for (int index = ptx::thread_index(); index < kWidth; index += kTallyThreads) {
-    const int lane = index % Team::kLanes;
-    const int i = index / Team::kLanes;
-    ChannelTally tally;
-    for (int thread = lane; thread < kTallyThreads; thread += Team::kLanes) {
-      tally.add({shared.sums[i][thread], shared.live_keys[thread]});
-    }
-    params.tallies[tile.slot * kWidth + lane * kChannels + i] = tally;
+  if (slice >= kTalliedChannels) return;
+  ChannelTally tally;
+  ATTENTILE_UNROLL
+  for (int other = 0; other < Shared::kSlices; ++other) {
+    tally.add({shared.sums[slice][other][lane], shared.live_keys[other]});
   }
+  params.tallies[tile.slot * kWidth + lane * kTalliedChannels + slice] = tally;
 }
 
 // The bound leaves room for four blocks on a multiprocessor.
 template <class Element, int kWidth>
-ATTENTILE_KERNEL(4 * kTallyThreads)
+ATTENTILE_KERNEL(4 * kQuantiseThreads)
 void tally_channels(const ATTENTILE_GRID_CONSTANT QuantiseParams params) {
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
@@ -132,9 +142,9 @@ void join_channels(const ATTENTILE_GRID_CONSTANT QuantiseParams params) {
 
 Status launch_channel_scales(ptx::Launch launch, const QuantiseParams& params) {
   launch.blocks = params.keys.blocks;
-  launch.threads = kTallyThreads;
-  launch.shared_bytes = sizeof(TallyShared);
+  launch.threads = kQuantiseThreads;
   const auto tally = [&](auto element, auto width) {
+    launch.shared_bytes = sizeof(TallyShared<decltype(element), decltype(width)::value>);
     return ptx::launch<tally_channels<decltype(element), decltype(width)::value>>(launch, params);
   };
   const int width = params.images.shape.width;

@@ -12,11 +12,13 @@
 
 namespace attentile::hopper {
 
-using Eight = portable::Floats<portable::kWideChunk>;
-using EightBytes = portable::Chunk<uint32_t, 2>;
+// What one thread turns into a chunk of an image.
+inline constexpr int kChunkChannels = portable::kAccessBytes;
+using Channels = portable::Floats<kChunkChannels>;
+using ChannelBytes = portable::Chunk<uint32_t, kChunkChannels / 4>;
 
 // A magnitude's bits order as it does, and put NaN on top, where a maximum of floats would drop it.
-ATTENTILE_DEVICE uint32_t largest_magnitude(const Eight& values, uint32_t largest = 0) {
+ATTENTILE_DEVICE uint32_t largest_magnitude(const Channels& values, uint32_t largest = 0) {
   ATTENTILE_UNROLL
   for (const float value : values.at) largest = greater(largest, ptx::bits_of(value) & 0x7FFFFFFFU);
   return largest;
@@ -36,11 +38,15 @@ class Divider {
   ATTENTILE_DEVICE float inverse() const { return inverse_; }
 
   // A value that has overflowed saturates.
-  ATTENTILE_DEVICE EightBytes quantise(const Eight& values, bool to_int8) const {
+  ATTENTILE_DEVICE ChannelBytes quantise(const Channels& values, bool to_int8) const {
     const auto in_words = [&](auto pack, auto divide) {
-      const float* x = values.at;
-      return EightBytes{{pack(divide(x[0]), divide(x[1]), divide(x[2]), divide(x[3])),
-                         pack(divide(x[4]), divide(x[5]), divide(x[6]), divide(x[7]))}};
+      ChannelBytes bytes;
+      ATTENTILE_UNROLL
+      for (int word = 0; word < kChunkChannels / 4; ++word) {
+        const float* x = &values.at[4 * word];
+        bytes.at[word] = pack(divide(x[0]), divide(x[1]), divide(x[2]), divide(x[3]));
+      }
+      return bytes;
     };
     if (to_int8) {
       constexpr float kSpread = 2 * kLargestInt8;

@@ -1,5 +1,6 @@
-// How the quantising kernels walk the inputs: a block of threads takes a tile at a time, and each
-// thread the same eight channels of several of its rows.
+// How the quantising kernels walk the inputs: a block of threads takes a tile at a time, and first
+// copies it to shared memory. So all of its loads are in flight at once, and nothing after them
+// meets strides, padding or dead memory.
 #pragma once
 
 #include <cstdint>
@@ -12,11 +13,14 @@
 #include "hopper/fp8_quantise.h"
 #include "hopper/work_queue.h"
 #include "portable/chunk.h"
+#include "ptx/async_copy.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
 #include "tile/registers.h"
 
 namespace attentile::hopper {
+
+inline constexpr int kQuantiseThreads = 256;
 
 // Calls visit(work, tile) for the share of the side's block `block`, and syncs after each.
 template <class Visit>
@@ -32,8 +36,12 @@ ATTENTILE_DEVICE void for_each_tile(const SideTiles& side, const TileSlots& slot
   }
 }
 
-// Channels as they were loaded. Held as elements, they would be unpacked at once, which waits for
-// each load before the next starts.
+// Found anew for each tile, or the compiler would hold all that follows from it in registers.
+ATTENTILE_DEVICE uint32_t fresh_thread_index() {
+  return tile::warp_index() * tile::kWarpThreads + ptx::lane_index();
+}
+
+// Neighbouring channels, as words.
 template <class Element, int kChannels>
 struct Packed : portable::Chunk<uint32_t, kChannels * sizeof(Element) / 4> {
   ATTENTILE_DEVICE float operator[](int channel) const {
@@ -41,74 +49,59 @@ struct Packed : portable::Chunk<uint32_t, kChannels * sizeof(Element) / 4> {
   }
 };
 
-// One head of one sequence, in q, k or v.
-template <class Element>
-class HeadRows {
- public:
-  ATTENTILE_DEVICE HeadRows(const attentile_input& tensor, int32_t slab, int32_t token,
-                            int32_t head, int channel, int columns)
-      : first_(static_cast<const Element*>(tensor.data) +
-               offset_of(tensor.strides, slab, token, head) + channel),
-        strides_(tensor.strides),
-        has_channel_(channel < columns) {}
+// The first row of a tile, in q, k or v.
+struct TileStart {
+  int32_t slab;
+  int32_t token;
+  int32_t head;
+};
 
-  // Counted from that token and head. Zeros, with nothing read, unless it is live.
+struct SourceRow {
+  RowIndex index;  // counted from the tile's start
+  bool live;
+};
+
+template <class Element, int kWidth>
+struct alignas(16) StagedRow {
+  Element channels[kWidth];
+
   template <int kChannels>
-  ATTENTILE_DEVICE Packed<Element, kChannels> load(RowIndex row, bool live) const {
-    const auto* source = reinterpret_cast<const Packed<Element, kChannels>*>(
-        first_ + offset_of(strides_, 0, row.token, row.head));
-    if (!live || !has_channel_) return {};
-    return *source;
+  ATTENTILE_DEVICE Packed<Element, kChannels> read(int first) const {
+    return *reinterpret_cast<const Packed<Element, kChannels>*>(&channels[first]);
   }
-
-  ATTENTILE_DEVICE void skip_token() { first_ += strides_.token; }
-
- private:
-  const Element* first_;
-  const Strides& strides_;
-  bool has_channel_;
 };
 
-template <int kWidth, int kThreads, int kInFlight>
-struct RowTeam {
-  static constexpr int kChannels = portable::kWideChunk;
-  static constexpr int kLanes = kWidth / kChannels;  // that share a row
-  static constexpr int kRows = kThreads / kLanes;    // that the block takes at once
-
-  // Found anew for each tile, or the compiler would hold all that follows from it in registers.
-  uint32_t thread = tile::warp_index() * tile::kWarpThreads + ptx::lane_index();
-
-  ATTENTILE_DEVICE int channel() const { return thread % kLanes * kChannels; }
-  ATTENTILE_DEVICE int first_row() const { return thread / kLanes; }
-
-  // Calls visit(row, load(row)) on the thread's rows, with kInFlight loads at once. `rows` is a
-  // multiple of 32, so a warp stays together.
-  template <class Load, class Visit>
-  ATTENTILE_DEVICE void for_each_row(int rows, Load load, Visit visit) const {
-    ATTENTILE_NO_UNROLL
-    for (int first = 0; first < rows; first += kInFlight * kRows) {
-      decltype(load(0)) loaded[kInFlight] = {};
-      ATTENTILE_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kRows < rows) loaded[i] = load(first + i * kRows + first_row());
-      }
-      ATTENTILE_UNROLL
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * kRows < rows) visit(first + i * kRows + first_row(), loaded[i]);
-      }
-    }
-  }
-
-  // Over the lanes that share a row.
-  template <class Value, class Join>
-  ATTENTILE_DEVICE static Value join_row(Value value, Join join) {
+// Starts to copy source_of(row) to each of `count` rows. Dead rows and channels
+// beyond `columns` become zeros. The whole block calls this, and later wait_for_rows().
+template <class Element, int kWidth, class SourceOf>
+ATTENTILE_DEVICE void stage_rows(StagedRow<Element, kWidth>* rows, int count,
+                                 const attentile_input& tensor, int columns, TileStart start,
+                                 SourceOf source_of) {
+  constexpr int kChannels = portable::kAccessBytes / sizeof(Element);
+  constexpr int kLanes = lesser(kWidth / kChannels, 8);  // a line of the caches
+  const uint32_t thread = fresh_thread_index();
+  const int channel = thread % kLanes * kChannels;
+  const uintptr_t first =
+      reinterpret_cast<uintptr_t>(tensor.data) +
+      (offset_of(tensor.strides, start.slab, start.token, start.head) + channel) * sizeof(Element);
+  const Strides bytes{0, tensor.strides.token * int64_t{sizeof(Element)},
+                      tensor.strides.head * int64_t{sizeof(Element)}};
+  ATTENTILE_NO_UNROLL
+  for (int row = thread / kLanes; row < count; row += kQuantiseThreads / kLanes) {
+    const SourceRow source = source_of(row);
+    const uintptr_t address = first + offset_of(bytes, 0, source.index.token, source.index.head);
     ATTENTILE_UNROLL
-    for (int lanes = 1; lanes < kLanes; lanes *= 2) {
-      value = join(value, ptx::shuffle_xor(value, lanes));
+    for (int later = 0; later < kWidth; later += kLanes * kChannels) {
+      ptx::copy_async(&rows[row].channels[channel + later], address + later * sizeof(Element),
+                      source.live && channel + later < columns);
     }
-    return value;
   }
-};
+}
+
+ATTENTILE_DEVICE void wait_for_rows() {
+  ptx::wait_for_copies();
+  ptx::sync_block();
+}
 
 // The key_term of each key of a span, or -inf beyond the sequence. The whole block fills it.
 struct KeyTerms {
@@ -124,6 +117,15 @@ struct KeyTerms {
 
   ATTENTILE_DEVICE bool is_live(int index) const { return terms[index] != -kInfinity; }
 };
+
+// Starts to copy `count` keys of k or v, from the one whose term `terms` begins with.
+template <class Element, int kWidth>
+ATTENTILE_DEVICE void stage_keys(StagedRow<Element, kWidth>* rows, int count,
+                                 const attentile_input& tensor, int columns, TileStart start,
+                                 const float* terms) {
+  stage_rows(rows, count, tensor, columns, start,
+             [&](int key) { return SourceRow{{key, 0}, terms[key] != -kInfinity}; });
+}
 
 // Calls launch(element, width) with values whose types stand for the two.
 template <class Element, class Launch>

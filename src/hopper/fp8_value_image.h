@@ -20,13 +20,13 @@
 
 namespace attentile::hopper {
 
-template <class Element, int kWidth, int kThreads>
+template <class Element, int kWidth>
 class ValueImageWriter {
  public:
-  // The work's sequence is transposed. `terms` are those of the tile's keys.
+  // The work's sequence is transposed. `rows` and `terms` are those of the tile's keys.
   ATTENTILE_DEVICE ValueImageWriter(const QuantiseParams& params, const Work& work, ImageTile tile,
-                                    const float* terms)
-      : params_(params), work_(work), tile_(tile), terms_(terms) {}
+                                    const StagedRow<Element, kWidth>* rows, const float* terms)
+      : params_(params), work_(work), tile_(tile), rows_(rows), terms_(terms) {}
 
   ATTENTILE_DEVICE void write(uint32_t thread) const {
     const ImageShape& shape = params_.images.shape;
@@ -39,7 +39,7 @@ class ValueImageWriter {
     const int channel = thread % kPanelThreads / 2 * 4;
     const int first = thread / kPanelThreads * 32 + thread % 2 * 16;
     ATTENTILE_NO_UNROLL
-    for (int key = first; key < shape.keys; key += kThreads / kPanelThreads * 32) {
+    for (int key = first; key < shape.keys; key += kQuantiseThreads / kPanelThreads * 32) {
       uint32_t by_key[16];
       read(key, channel, by_key);
       ATTENTILE_UNROLL
@@ -56,17 +56,11 @@ class ValueImageWriter {
   static constexpr bool kIsFp8 = std::is_same_v<Element, Fp8>;
 
   ATTENTILE_DEVICE void read(int first_key, int channel, uint32_t (&by_key)[16]) const {
-    HeadRows<Element> v(params_.v, work_.sequence.q_slab, tile_.tokens.begin + first_key,
-                        work_.head, channel, params_.value_dim);
     const auto is_live = [&](int key) { return terms_[first_key + key] != -kInfinity; };
-    Packed<Element, 4> loaded[16];
-    ATTENTILE_UNROLL
-    for (int key = 0; key < 16; ++key, v.skip_token()) {
-      loaded[key] = v.template load<4>({}, is_live(key));
-    }
+    const auto staged = [&](int key) { return rows_[first_key + key].template read<4>(channel); };
     if constexpr (kIsFp8) {
       ATTENTILE_UNROLL
-      for (int key = 0; key < 16; ++key) by_key[key] = loaded[key].at[0];
+      for (int key = 0; key < 16; ++key) by_key[key] = staged(key).at[0];
     } else {
       const ChannelScales scales = params_.images.channels_of(work_.sequence.batch, work_.k_head);
       float centres[4];
@@ -78,7 +72,8 @@ class ValueImageWriter {
       }
       ATTENTILE_UNROLL
       for (int key = 0; key < 16; ++key) {
-        const auto at = [&](int i) { return dividers[i].quotient(loaded[key][i] - centres[i]); };
+        const Packed<Element, 4> four = staged(key);
+        const auto at = [&](int i) { return dividers[i].quotient(four[i] - centres[i]); };
         by_key[key] = ptx::pack_fp8(at(0), at(1), at(2), at(3)) & (is_live(key) ? ~0U : 0);
       }
     }
@@ -113,6 +108,7 @@ class ValueImageWriter {
   const QuantiseParams& params_;
   const Work& work_;
   ImageTile tile_;
+  const StagedRow<Element, kWidth>* rows_;
   const float* terms_;
 };
 
