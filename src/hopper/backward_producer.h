@@ -24,9 +24,9 @@ class BackwardProducer {
       : params_(params), shared_(shared) {}
 
   ATTENTILE_DEVICE void schedule() {
-    post_works<Config::kByKeys>(
-        params_.schedule, kColumns, shared_.work_pipeline,
-        [&](uint32_t slot, const Work& work) { shared_.works[slot] = work; });
+    WorkQueue<Config::kByKeys> queue(params_.schedule);
+    post_works(queue, kColumns, shared_.work_pipeline,
+               [&](uint32_t slot, const Work& work) { shared_.works[slot] = work; });
   }
 
   ATTENTILE_DEVICE void load_rows() {

@@ -60,16 +60,16 @@ class ForwardProducer {
       : params_(params), shared_(shared) {}
 
   ATTENTILE_DEVICE void schedule() {
-    post_works<false>(params_.schedule, Config::kKeys, shared_.work_pipeline,
-                      [&](uint32_t slot, const Work& work) {
-                        const int32_t slab = work.sequence.q_slab;
-                        shared_.works[slot] = posted(work);
-                        // A single stage is refilled at the last moment, so its load had better hit
-                        // L2.
-                        if (Config::kQStages == 1 && work.exists()) {
-                          Shared::QTile::prefetch(params_.q, work.head, work.tokens.begin, slab);
-                        }
-                      });
+    WorkQueue<false> queue(params_.schedule);
+    post_works(queue, Config::kKeys, shared_.work_pipeline, [&](uint32_t slot, const Work& work) {
+      const int32_t slab = work.sequence.q_slab;
+      shared_.works[slot] = posted(work);
+      // A single stage is refilled at the last moment, so its load had better hit
+      // L2.
+      if (Config::kQStages == 1 && work.exists()) {
+        Shared::QTile::prefetch(params_.q, work.head, work.tokens.begin, slab);
+      }
+    });
   }
 
   ATTENTILE_DEVICE void load_queries_and_keys() {

@@ -8,6 +8,7 @@
 #include "hopper/block.h"
 #include "hopper/fp8_output.h"
 #include "hopper/fp8_params.h"
+#include "hopper/fp8_relay.h"
 #include "hopper/fp8_shared.h"
 #include "hopper/fp8_sums.h"
 #include "hopper/general_scores.h"
@@ -27,7 +28,7 @@ class Fp8Consumer {
  public:
   // `warp` counts among the consumers'.
   ATTENTILE_DEVICE Fp8Consumer(const Fp8Params& params, Fp8Shared<Config>& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp), turns_(warp / 4), sums_(shared, warp) {}
+      : params_(params), shared_(shared), warp_(warp), turns_(warp), sums_(shared, warp) {}
 
   ATTENTILE_DEVICE void run() {
     for (;; slot_at_.advance()) {
@@ -39,7 +40,9 @@ class Fp8Consumer {
       } else {
         release_queries();
       }
-      Fp8Output<Config::kWidth>(params_, work(), row_in_tile(0)).store(sums_.values(), weights);
+      if (!work().is(Leg::kFirst)) {
+        Fp8Output<Config::kWidth>(params_, work(), row_in_tile(0)).store(sums_.values(), weights);
+      }
     }
     turns_.end();
   }
@@ -55,6 +58,7 @@ class Fp8Consumer {
     q_step_[1] = row_scale(1).step;
     softmax_.clear();
     sums_.clear();
+    if (work().is(Leg::kSecond)) sums_.take_over(params_.relays, work().relay, softmax_);
     first_step();
     while (!block_.warp_has(Block::kLast)) {
       bool accumulate = false;
@@ -66,12 +70,12 @@ class Fp8Consumer {
     }
     release_queries();
 
-    shared_.v_pipeline.wait_full(v_at_);
     ptx::wgmma_fence();
     sums_.start(v_at_.stage(), !block_.warp_has(Block::kStartsSum));
     const float shifts[kThreadRows] = {row_scale(0).lse_shift, row_scale(1).lse_shift};
     finish_sums();
     sums_.gather(softmax_);
+    if (work().is(Leg::kFirst)) sums_.hand_over(params_.relays, work().relay);
     ATTENTILE_UNROLL
     for (int row = 0; row < kThreadRows; ++row) {
       const float reference = ptx::fma(softmax_.offset(row), -kLn2, shifts[row]);
@@ -82,28 +86,23 @@ class Fp8Consumer {
   ATTENTILE_DEVICE void first_step() {
     Dots dots;
     wait_for_keys();
-    turns_.take();
     ptx::wgmma_fence();
     start_dots(dots);
-    turns_.pass();
     Scores scores;
     finish_scores<0>(dots, scores);
     float unused[kThreadRows];
     softmax_.move(scores, params_.range, unused);
-    sums_.weigh(scores, softmax_, params_);
+    weigh(scores);
   }
 
   // Starts Q·Kᵀ for one block and P·V for the block before. The latter has about ended once the
   // maxima are known, and waiting for it lets the weights be rounded among their exponentials.
   ATTENTILE_DEVICE void inner_step(bool accumulate) {
     Dots dots;
-    shared_.v_pipeline.wait_full(v_at_);
     wait_for_keys();
-    turns_.take();
     ptx::wgmma_fence();
     start_dots(dots);
     sums_.start(v_at_.stage(), accumulate);
-    turns_.pass();
     Scores scores;
     finish_scores<Fp8Sums<Config>::kProducts>(dots, scores);
     const bool moves = softmax_.must_move(scores, params_.range);
@@ -113,7 +112,16 @@ class Fp8Consumer {
       softmax_.move(scores, params_.range, factor);
       sums_.rescale(factor);
     }
-    sums_.weigh(scores, softmax_, params_);
+    weigh(scores);
+  }
+
+  // The wait for V is a loop, which also keeps the assembler from passing the turn any sooner.
+  ATTENTILE_DEVICE void weigh(Scores& scores) {
+    turns_.take();
+    sums_.weigh(scores, softmax_, params_, [&] {
+      shared_.v_pipeline.wait_full(v_at_);
+      turns_.pass();
+    });
   }
 
   ATTENTILE_DEVICE const Fp8Work& work() const { return shared_.works[slot_at_.stage()]; }
@@ -200,7 +208,7 @@ class Fp8Consumer {
   const Fp8Params& params_;
   Fp8Shared<Config>& shared_;
   uint32_t warp_;
-  tile::Turns<Config::kConsumers> turns_;
+  tile::Turns<Config::kConsumers, tile::kWarpThreads> turns_;
   tile::Cursor<kWorkSlots> slot_at_;
   tile::Cursor<Config::kQStages> q_at_;
   tile::Cursor<Config::kKvStages> k_at_;

@@ -282,6 +282,7 @@ void write_images(const ATTENTILE_GRID_CONSTANT QuantiseParams params) {
   using Writer = ImageWriter<Element, kWidth>;
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
+  if (ptx::block_index() < params.relays.count) params.relays.signals[ptx::block_index()] = 0;
   if (const int32_t block = ptx::block_index(); block < params.keys.blocks) {
     for_each_tile(params.keys, params.images.key_slots, params.keys.blocks - 1 - block,
                   [&](const Work& work, ImageTile tile) {

@@ -24,9 +24,20 @@ struct Fp8Shape {
   constexpr ImageShape images() const { return {tile.head_dim, tile.rows, tile.columns, repairs}; }
 };
 
+// The schedule's last works, which two blocks share (fp8_relay.h).
+struct Relays {
+  int32_t count;
+  uint32_t* signals;  // for each, how many warps have stored their part of its baton
+  float* batons;
+
+  // Of a consumer thread: its totals, and four more for their state.
+  static constexpr int baton_floats(int width) { return width / 2 + 4; }
+};
+
 struct Fp8Params {
   Images images;
   Schedule schedule;
+  Relays relays;
   uint32_t key_bytes;     // of a key image: its terms are left out if there are none
   Divisor blocks_in_sum;  // whose products the tensor cores add up on their own
   WeightRange range;

@@ -106,7 +106,11 @@ class HopperFp8Plan final : public Fp8Plan {
         value_images_(workspace_.add(keys_.count() * shape_.value_stride())),
         row_scales_(workspace_.add(queries_.count() * shape_.rows * sizeof(RowScale))),
         schedule_(problem, choice, multiprocessors, workspace_),
-        key_schedule_(without_masks(problem), key_tiles, multiprocessors, workspace_) {
+        key_schedule_(without_masks(problem), key_tiles, multiprocessors, workspace_),
+        relays_(count_relays(choice)),
+        signals_(workspace_.add(relays_ * sizeof(uint32_t))),
+        batons_(workspace_.add(sizeof(float) * relays_ * 2 * shape_.rows *
+                               Relays::baton_floats(shape_.width))) {
     const auto heads = static_cast<size_t>(problem.batch * problem.k_heads);
     if (has_key_terms()) live_keys_ = workspace_.add(heads * sizeof(Range));
     if (!has_fp8_queries(problem))
@@ -122,7 +126,8 @@ class HopperFp8Plan final : public Fp8Plan {
 
   std::string describe() const override {
     return std::string("backend=") + kBackendName + " " +
-           schedule_.describe(kernel_.name, kernel_.shape.tile) + " splits=1";
+           schedule_.describe(kernel_.name, kernel_.shape.tile) + " splits=1" +
+           (relays_ > 0 ? " relays=" + std::to_string(relays_) : "");
   }
 
   Status run(const AttentionTensors& tensors, void* workspace,
@@ -155,6 +160,16 @@ class HopperFp8Plan final : public Fp8Plan {
     return Divisor(is_short ? 256 / shape_.keys : ceil_div(1024, shape_.keys));
   }
 
+  int32_t count_relays(const TiledProblem& tiled) const {
+    constexpr int64_t kFewestKeys = 2048;  // fewer would not pay for the baton
+    const bool is_possible =
+        schedule_.is_static() && !shape_.repairs && problem_.method.diagonal_first == 0;
+    const int64_t last_wave = tiled.works % multiprocessors_;
+    const bool pays = tiled.works > multiprocessors_ && 2 * last_wave <= multiprocessors_ &&
+                      tiled.mean_columns >= kFewestKeys;
+    return is_possible && pays ? narrow(last_wave) : 0;
+  }
+
   // Rows of FP8 are cleared as half as many 16-bit numbers.
   RowOutputs row_outputs(const AttentionTensors& tensors) const {
     const int32_t per_pair = 2 / element_bytes(problem_.out_dtype);
@@ -181,6 +196,8 @@ class HopperFp8Plan final : public Fp8Plan {
                        has_fp8_queries(problem_) ? nullptr : part_of<float>(workspace, channels_),
                    .live_keys = has_key_terms() ? part_of<Range>(workspace, live_keys_) : nullptr},
         .schedule = {},
+        .relays = {relays_, part_of<uint32_t>(workspace, signals_),
+                   part_of<float>(workspace, batons_)},
         .key_bytes =
             static_cast<uint32_t>(has_key_terms() ? shape_.key_bytes() : shape_.key_terms_offset()),
         .blocks_in_sum = blocks_in_sum(),
@@ -219,7 +236,8 @@ class HopperFp8Plan final : public Fp8Plan {
         // With bit_exp, the shift is what brings a NaN of q or k to the output.
         .needs_lse_shift =
             tensors.lse.data != nullptr || tensors.sinks != nullptr || problem_.method.bit_exp != 0,
-        .tallies = part_of<ChannelTally>(workspace, value_images_)};  // dead before V is written
+        .tallies = part_of<ChannelTally>(workspace, value_images_),  // dead before V is written
+        .relays = attention.relays};
     ATTENTILE_TRY(
         key_schedule_.prepare(launch, problem_, tensors, {}, workspace, params.keys.schedule));
     if (!has_fp8_queries(problem_)) ATTENTILE_TRY(launch_channel_scales(launch, params));
@@ -241,6 +259,9 @@ class HopperFp8Plan final : public Fp8Plan {
   size_t live_keys_ = 0;
   SchedulePlan schedule_;
   SchedulePlan key_schedule_;
+  int32_t relays_;
+  size_t signals_;
+  size_t batons_;
 };
 
 }  // namespace

@@ -9,8 +9,10 @@
 #include "hopper/block.h"
 #include "hopper/fp8_images.h"
 #include "hopper/fp8_params.h"
+#include "hopper/fp8_relay.h"
 #include "hopper/fp8_shared.h"
 #include "hopper/work_queue.h"
+#include "ptx/global.h"
 #include "ptx/mbarrier.h"
 #include "ptx/thread.h"
 #include "ptx/tma.h"
@@ -25,8 +27,12 @@ class Fp8Producer {
       : params_(params), shared_(shared) {}
 
   ATTENTILE_DEVICE void schedule() {
-    post_works<false>(params_.schedule, kKeys, shared_.work_pipeline,
-                      [&](uint32_t slot, const Work& work) { post(work, shared_.works[slot]); });
+    RelayQueue queue(params_.schedule, params_.relays.count);
+    post_works(queue, kKeys, shared_.work_pipeline, [&](uint32_t slot, const Work& work) {
+      Fp8Work& posted = shared_.works[slot];
+      post(work, posted);
+      if (work.exists()) cut_to_leg(queue.leg(), queue.relay(), posted);
+    });
   }
 
   ATTENTILE_DEVICE void load_queries_and_keys() {
@@ -107,6 +113,25 @@ class Fp8Producer {
       const int32_t diagonal =
           diagonal_block(tile.tokens.begin, sequence.queries, ceil_div(sequence.keys, kKeys));
       if (blocks.contains(diagonal)) posted.first_block = diagonal;
+    }
+  }
+
+  // Both legs take the block at the cut: the first only for how it moves the softmax's references.
+  ATTENTILE_DEVICE void cut_to_leg(Leg leg, int32_t relay, Fp8Work& work) const {
+    if (leg == Leg::kSecond &&
+        ptx::count_signals(&params_.relays.signals[relay]) != Config::kConsumerWarps) {
+      leg = Leg::kWhole;
+    }
+    work.leg = leg;
+    work.relay = relay;
+    if (leg == Leg::kWhole) return;
+    const Range blocks = work.blocks;
+    const int32_t past_middle = (blocks.begin + blocks.end + params_.blocks_in_sum.value()) / 2 - 1;
+    const int32_t cut = past_middle - params_.blocks_in_sum.remainder(past_middle);
+    if (leg == Leg::kSecond) {
+      work.first_block = work.blocks.begin = cut;
+    } else {
+      work.blocks.end = blocks.begin < cut && cut < blocks.end ? cut + 1 : blocks.begin;
     }
   }
 

@@ -10,6 +10,7 @@
 #include "core/sequence.h"
 #include "core/status.h"
 #include "hopper/fp8_images.h"
+#include "hopper/fp8_params.h"
 #include "ptx/host_types.h"
 
 namespace attentile::hopper {
@@ -50,6 +51,7 @@ struct QuantiseParams {
   bool smooth_v;
   bool needs_lse_shift;
   ChannelTally* tallies;  // a width's for each key slot
+  Relays relays;          // whose signals are cleared
 };
 
 // Two launches: the tallies of each block of keys, and from them images.channels.

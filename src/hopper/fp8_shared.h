@@ -10,6 +10,7 @@
 #include "hopper/block.h"
 #include "hopper/fp8_images.h"
 #include "hopper/fp8_params.h"
+#include "hopper/fp8_relay.h"
 #include "hopper/tile_config.h"
 #include "hopper/work_queue.h"
 #include "ptx/mbarrier.h"
@@ -29,6 +30,9 @@ struct Fp8Config : TileConfig<Row, true> {
   static constexpr bool kRepairs = kImages.repairs;
   static constexpr int kQStages = Row::kShape.q_stages;
   static constexpr int kKvStages = Row::kShape.kv_stages;
+  // The words of weights after which a warp passes its turn, so that the next is already starting.
+  // At head size 64 there is too little else to do for the exponentials to have one warp at a time.
+  static constexpr int kWordsInTurn = kKeys / 8 * (kWidth == 64 ? 2 : 5) / 8;
   using Dot = std::conditional_t<Row::kShape.tile.dtype == ATTENTILE_DTYPE_INT8, int32_t, float>;
 };
 
@@ -43,8 +47,11 @@ struct Fp8Work {
   int32_t first_live_block;
   int64_t query_slot;
   int64_t key_slot;  // of the sequence's block 0
+  Leg leg;
+  int32_t relay;
 
-  // A whole warp calls this.
+  // A whole warp calls these.
+  ATTENTILE_DEVICE bool is(Leg kind) const { return ptx::any_lane(leg == kind); }
   ATTENTILE_DEVICE bool has_keys() const { return ptx::any_lane(!blocks.empty()); }
 };
 

@@ -8,6 +8,7 @@
 
 #include "hopper/fp8_images.h"
 #include "hopper/fp8_shared.h"
+#include "ptx/global.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
 #include "tile/bytes.h"
@@ -35,13 +36,19 @@ class Fp8Sums {
     }
   }
 
-  // Turns a block into the weights of the next start().
+  // Turns a block into the weights of the next start(), and calls midway() among them.
+  template <class Midway>
   ATTENTILE_DEVICE void weigh(tile::ScaledScores<kKeys>& block, const tile::Fp8Softmax& softmax,
-                              const Fp8Params& params) {
+                              const Fp8Params& params, Midway midway) {
+    const auto fill = [&](auto word_of) {
+      weights_.template fill<0, Config::kWordsInTurn>(word_of);
+      midway();
+      weights_.template fill<Config::kWordsInTurn, kKeys / 8>(word_of);
+    };
     if (params.bit_exp) {
-      softmax.weigh_by_bits(block, weights_);
+      fill([&](int row, int slot) { return softmax.weights_by_bits(block, row, slot); });
     } else {
-      softmax.weigh(block, weights_);
+      fill([&](int row, int slot) { return softmax.weights(block, row, slot); });
     }
     if constexpr (Config::kRepairs) find_residuals(block, softmax, params.repair_tau);
   }
@@ -84,6 +91,29 @@ class Fp8Sums {
     has_totals_ = true;
   }
 
+  // The totals of a relay's first leg become those of its second.
+  ATTENTILE_DEVICE void hand_over(const Relays& relays, int32_t relay) const {
+    tile::FourSlots* const baton = own_part(relays, relay);
+    ATTENTILE_UNROLL
+    for (int i = 0; i < kWidth / 8; ++i) {
+      baton[i * tile::kWarpThreads] = shared_.totals[warp_][i][ptx::lane_index()];
+    }
+    baton[kWidth / 8 * tile::kWarpThreads].at[0] = total_state_;
+    ptx::sync_warp();
+    if (ptx::elect_one()) ptx::signal(&relays.signals[relay]);
+  }
+
+  ATTENTILE_DEVICE void take_over(const Relays& relays, int32_t relay, tile::Fp8Softmax& softmax) {
+    const tile::FourSlots* const baton = own_part(relays, relay);
+    total_state_ = baton[kWidth / 8 * tile::kWarpThreads].at[0];
+    ATTENTILE_UNROLL
+    for (int i = 0; i < kWidth / 8; ++i) {
+      shared_.totals[warp_][i][ptx::lane_index()] = baton[i * tile::kWarpThreads];
+    }
+    has_totals_ = true;
+    softmax.resume({state_of(2), state_of(3)});
+  }
+
   // Ends a work: values() and weight() then hold everything.
   ATTENTILE_DEVICE void gather(const tile::Fp8Softmax& softmax) {
     add_totals(softmax);
@@ -98,12 +128,19 @@ class Fp8Sums {
   ATTENTILE_DEVICE float& weight(int row) { return run_.at(row, kWidth / 4); }
 
  private:
+  ATTENTILE_DEVICE tile::FourSlots* own_part(const Relays& relays, int32_t relay) const {
+    constexpr int kOfWarp = Relays::baton_floats(kWidth) / 4 * tile::kWarpThreads;
+    return reinterpret_cast<tile::FourSlots*>(relays.batons) +
+           (relay * Config::kConsumerWarps + warp_) * kOfWarp + ptx::lane_index();
+  }
+
+  ATTENTILE_DEVICE float state_of(int index) const {
+    return ptx::shuffle(total_state_, ptx::lane_index() / 4 * 4 + index);
+  }
+
   ATTENTILE_DEVICE void add_totals(const tile::Fp8Softmax& softmax) {
     if (!has_totals_) return;
     const int lane = ptx::lane_index();
-    const auto state_of = [&](int index) {
-      return ptx::shuffle(total_state_, lane / 4 * 4 + index);
-    };
     float factor[kThreadRows];
     ATTENTILE_UNROLL
     for (int row = 0; row < kThreadRows; ++row) {

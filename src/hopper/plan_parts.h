@@ -78,6 +78,7 @@ class SchedulePlan {
                WorkspaceLayout& workspace, int32_t skipped_queries = 0);
 
   int64_t blocks() const { return blocks_; }
+  bool is_static() const { return !shared_queue_; }
   std::string describe(const char* kernel, const TileShape& shape) const;
 
   // Launches the kernel that makes the schedule, if one is needed, and describes the result.

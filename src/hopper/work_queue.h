@@ -30,7 +30,7 @@ class WorkQueue {
     index_ += ptx::block_count();
   }
 
-  // For a kernel that deals the works out itself. Indices must not fall.
+  // For a kernel that deals the works out itself. In a listed schedule, indices must not fall.
   ATTENTILE_DEVICE void skip_to(int32_t index) { index_ = index; }
 
   ATTENTILE_DEVICE Work current(int32_t block_keys) {
@@ -89,10 +89,9 @@ inline constexpr int kLeadBlocks = 4;
 
 // The scheduler warp. One lane calls post(slot, work) for each work, and for the empty one at the
 // end, as soon as the loaders have released the one before.
-template <bool kMayPair, class Post>
-ATTENTILE_DEVICE void post_works(const Schedule& schedule, int32_t block_keys,
-                                 tile::Pipeline<1>& pipeline, Post post) {
-  WorkQueue<kMayPair> queue(schedule);
+template <class Queue, class Post>
+ATTENTILE_DEVICE void post_works(Queue& queue, int32_t block_keys, tile::Pipeline<1>& pipeline,
+                                 Post post) {
   tile::Cursor<1> at;
   for (tile::Cursor<kWorkSlots> slot;; slot.advance()) {
     const Work work = queue.current(block_keys);

@@ -30,6 +30,17 @@ ATTENTILE_DEVICE void store_if(bool condition, void* target, const uint32_t (&wo
       "l"(target), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
 }
 
+// Adds 1. Whoever sees that by count_signals also sees the writes that this thread has seen.
+ATTENTILE_DEVICE void signal(uint32_t* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+ATTENTILE_DEVICE uint32_t count_signals(const uint32_t* counter) {
+  uint32_t count = 0;
+  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  return count;
+}
+
 // Leaves no copy in L1, so it may come before wait_for_previous_kernel, to make a guess.
 ATTENTILE_DEVICE int32_t peek(const int32_t* source) {
   int32_t value = 0;

@@ -63,13 +63,13 @@ struct Fp8Operand {
 
   uint32_t words[kSteps][4];
 
-  // Takes each word from word_of(row, first slot).
-  template <class WordOf>
+  // Takes each of these words from word_of(row, first slot).
+  template <int kBegin, int kEnd, class WordOf>
   ATTENTILE_DEVICE void fill(WordOf word_of) {
     ATTENTILE_UNROLL
-    for (int i = 0; i < 4 * kSteps; ++i) words[i / 4][i % 4] = word_of(i % 2, i / 2 * 4);
+    for (int i = kBegin; i < kEnd; ++i) words[i / 4][i % 4] = word_of(i % 2, i / 2 * 4);
     ATTENTILE_UNROLL
-    for (int i = 0; i < 4 * kSteps; ++i) ptx::pin(words[i / 4][i % 4]);
+    for (int i = kBegin; i < kEnd; ++i) ptx::pin(words[i / 4][i % 4]);
   }
 
   ATTENTILE_DEVICE float at(int row, int slot) const {

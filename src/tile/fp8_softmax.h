@@ -26,6 +26,11 @@ class Fp8Softmax {
  public:
   ATTENTILE_DEVICE void clear() { offset_[0] = offset_[1] = FLT_MAX; }
 
+  ATTENTILE_DEVICE void resume(const float (&offsets)[kThreadRows]) {
+    offset_[0] = offsets[0];
+    offset_[1] = offsets[1];
+  }
+
   // A key weighs 2^(logit + offset).
   ATTENTILE_DEVICE float offset(int row) const { return offset_[row]; }
 
@@ -56,34 +61,30 @@ class Fp8Softmax {
     return ptx::fma(block.scores.at(row, slot), block.factor[row], offset_[row]);
   }
 
+  // Of four slots, as a word.
   template <int kColumns>
-  ATTENTILE_DEVICE void weigh(ScaledScores<kColumns>& block, Fp8Operand<kColumns>& weights) const {
-    weights.fill([&](int row, int slot) {
-      const auto weight = [&](int i) { return ptx::exp2(exponent(block, row, slot + i)); };
-      return ptx::pack_fp8(weight(0), weight(1), weight(2), weight(3));
-    });
+  ATTENTILE_DEVICE uint32_t weights(ScaledScores<kColumns>& block, int row, int slot) const {
+    const auto weight = [&](int i) { return ptx::exp2(exponent(block, row, slot + i)); };
+    return ptx::pack_fp8(weight(0), weight(1), weight(2), weight(3));
   }
 
   // By BitExp. Both of its limits are saturating multiply-adds, which run twice as fast as
   // comparisons.
   template <int kColumns>
-  ATTENTILE_DEVICE void weigh_by_bits(ScaledScores<kColumns>& block,
-                                      Fp8Operand<kColumns>& weights) const {
+  ATTENTILE_DEVICE uint32_t weights_by_bits(ScaledScores<kColumns>& block, int row,
+                                            int slot) const {
     constexpr float kSlope = BitExp::kSlope / BitExp::kHighest;
     constexpr float kIntercept = BitExp::kIntercept / BitExp::kHighest;
     constexpr float kVanishes = BitExp::kLowest / BitExp::kHighest * (1 - 0x1p-18F);
     constexpr float kSteep = 0x1p30F;
-    weights.fill([&](int row, int slot) {
-      const float slope = block.factor[row] * kSlope;
-      const float intercept = ptx::fma(offset_[row], kSlope, kIntercept);
-      const auto rounded = [&](int i) {
-        const float share =
-            ptx::saturate(ptx::fma(block.scores.at(row, slot + i), slope, intercept));
-        const float kept = ptx::saturate(ptx::fma(share, kSteep, -kVanishes * kSteep));
-        return ptx::fma(share * kept, BitExp::kHighest, kRoundsToInteger);
-      };
-      return low_bytes(rounded(0), rounded(1), rounded(2), rounded(3));
-    });
+    const float slope = block.factor[row] * kSlope;
+    const float intercept = ptx::fma(offset_[row], kSlope, kIntercept);
+    const auto rounded = [&](int i) {
+      const float share = ptx::saturate(ptx::fma(block.scores.at(row, slot + i), slope, intercept));
+      const float kept = ptx::saturate(ptx::fma(share, kSteep, -kVanishes * kSteep));
+      return ptx::fma(share * kept, BitExp::kHighest, kRoundsToInteger);
+    };
+    return low_bytes(rounded(0), rounded(1), rounded(2), rounded(3));
   }
 
  private:

@@ -68,29 +68,35 @@ class Pipeline {
   ptx::Mbarrier empty_[kStages];
 };
 
-// Warpgroups start their products in rotation, so that one's softmax runs under another's products.
-// Uses the named barriers from 1 to kWarpgroups.
-template <int kWarpgroups>
+// Warpgroups use one of the multiprocessor's units in rotation, so that the others meanwhile do the
+// rest of their step. Tensor cores take a whole warpgroup's turn. Each of its warps has its own
+// special-function unit, and so can take its own. Uses the named barriers from 1, one for each
+// team.
+template <int kWarpgroups, int kTeamThreads = kWarpgroupThreads>
 class Turns {
  public:
-  ATTENTILE_DEVICE explicit Turns(int warpgroup) : warpgroup_(warpgroup) {
-    if (warpgroup == kWarpgroups - 1) pass();
+  ATTENTILE_DEVICE explicit Turns(int team) : team_(team) {
+    if (is_last()) pass();
   }
 
-  ATTENTILE_DEVICE void take() const { ptx::named_barrier_sync(1 + warpgroup_, kPair); }
+  ATTENTILE_DEVICE void take() const { ptx::named_barrier_sync(1 + team_, kPair); }
 
   ATTENTILE_DEVICE void pass() const {
-    ptx::named_barrier_arrive(warpgroup_ == kWarpgroups - 1 ? 1 : 2 + warpgroup_, kPair);
+    ptx::named_barrier_arrive(1 + (is_last() ? team_ % kTeams : team_ + kTeams), kPair);
   }
 
   // Leaves no barrier half full.
   ATTENTILE_DEVICE void end() const {
-    if (warpgroup_ == 0) take();
+    if (team_ / kTeams == 0) take();
   }
 
  private:
-  static constexpr int kPair = 2 * kWarpgroupThreads;
-  int warpgroup_;
+  static constexpr int kPair = 2 * kTeamThreads;
+  static constexpr int kTeams = kWarpgroupThreads / kTeamThreads;  // in a warpgroup
+
+  ATTENTILE_DEVICE bool is_last() const { return team_ / kTeams == kWarpgroups - 1; }
+
+  int team_;
 };
 
 }  // namespace attentile::tile

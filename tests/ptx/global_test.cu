@@ -51,6 +51,18 @@ TEST_F(Global, PeeksAtAWord) {
             tabulate(64, [](int i) { return 7 * (i < 32 ? i : (i - 32) ^ 1); }));
 }
 
+ATTENTILE_KERNEL(32) void signal_and_count(uint32_t* out) {
+  const int lane = ptx::lane_index();
+  if (lane % 3 == 0) ptx::signal(out);
+  ptx::sync_block();
+  if (lane > 0) out[lane] = lane + ptx::count_signals(out);
+}
+
+TEST_F(Global, CountsSignals) {
+  EXPECT_EQ((output_of<signal_and_count, uint32_t>({1, 32}, 32)),
+            tabulate<uint32_t>(32, [](int i) { return i + 11; }));
+}
+
 constexpr int kStaged = 256;
 
 struct alignas(16) Staging {

@@ -30,6 +30,10 @@ inline void store_if(bool condition, void* target, const uint32_t (&words)[4]) {
   std::memcpy(target, words, sizeof(words));
 }
 
+inline void signal(uint32_t* counter) { atomic_add(counter, 1U); }
+
+inline uint32_t count_signals(const uint32_t* counter) { return *counter; }
+
 inline int32_t peek(const int32_t* source) { return *source; }
 
 }  // namespace attentile::ptx
