@@ -58,8 +58,9 @@ struct WeightRange {
   float headroom;
 
   // The usual range reaches 446, just under E4M3's largest, so that few small weights vanish.
+  // Less headroom would rescale more often, and more would cost accuracy on outliers.
   static WeightRange of(const Fp8Method& method) {
-    return method.lazy_rescale != 0 ? WeightRange{0, 8} : WeightRange{8, 0.8F};
+    return method.lazy_rescale != 0 ? WeightRange{0, 8} : WeightRange{7, 1.8F};
   }
 };
 

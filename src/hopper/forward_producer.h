@@ -64,8 +64,7 @@ class ForwardProducer {
     post_works(queue, Config::kKeys, shared_.work_pipeline, [&](uint32_t slot, const Work& work) {
       const int32_t slab = work.sequence.q_slab;
       shared_.works[slot] = posted(work);
-      // A single stage is refilled at the last moment, so its load had better hit
-      // L2.
+      // A single stage is refilled at the last moment, so its load had better hit L2.
       if (Config::kQStages == 1 && work.exists()) {
         Shared::QTile::prefetch(params_.q, work.head, work.tokens.begin, slab);
       }

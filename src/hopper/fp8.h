@@ -2,8 +2,8 @@
 // persistent block for each multiprocessor.
 //
 // Roles. As in forward.h: warpgroup 0 schedules and loads (fp8_producer.h), and each further one
-// consumes 64 rows of every work (fp8_consumer.h). They take turns at the
-// exponentials: left alone they fall into step, and the special-function units idle for half of it.
+// consumes 64 rows of every work (fp8_consumer.h). They take turns at the exponentials: left alone
+// they fall into step, and the special-function units idle for half of it.
 //
 // Memory. Q, K and V have a ring of stages each, and each consumer thread its FP32 totals
 // (fp8_sums.h). It holds keys / 2 scores, keys / 8 words of weights and width / 2 + 4 sums.

@@ -127,8 +127,8 @@ constexpr int64_t warps_of_channels(const QuantiseParams& params) {
 
 ATTENTILE_KERNEL(kJoinWarps* tile::kWarpThreads)
 void join_channels(const ATTENTILE_GRID_CONSTANT QuantiseParams params) {
+  ptx::allow_next_kernel();  // all kernels before the tallies have ended
   ptx::wait_for_previous_kernel();
-  ptx::allow_next_kernel();
   const int width = params.images.shape.width;
   for (int64_t i = ptx::block_index(); i < warps_of_channels(params); i += ptx::block_count()) {
     const int64_t channel = i * tile::kWarpThreads + ptx::lane_index();

@@ -115,13 +115,10 @@ class Fp8Consumer {
     weigh(scores);
   }
 
-  // The wait for V is a loop, which also keeps the assembler from passing the turn any sooner.
   ATTENTILE_DEVICE void weigh(Scores& scores) {
     turns_.take();
-    sums_.weigh(scores, softmax_, params_, [&] {
-      shared_.v_pipeline.wait_full(v_at_);
-      turns_.pass();
-    });
+    sums_.weigh(scores, softmax_, params_, [&] { turns_.pass(); });
+    shared_.v_pipeline.wait_full(v_at_);
   }
 
   ATTENTILE_DEVICE const Fp8Work& work() const { return shared_.works[slot_at_.stage()]; }

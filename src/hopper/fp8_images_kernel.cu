@@ -1,6 +1,7 @@
 // Writes the images of Q, K and V in one launch, which is bound by memory. The first blocks take
 // tiles of keys, and the rest tiles of queries. Both go backward, to begin with the keys that the
 // tallies left in L2 and to end with the images that attention reads first.
+// A block stages its tile before it waits for the channels' scales.
 #include <cfloat>
 #include <cstddef>
 #include <cstdint>
@@ -14,6 +15,7 @@
 #include "hopper/fp8_value_image.h"
 #include "portable/chunk.h"
 #include "ptx/driver.h"
+#include "ptx/early_copy.h"
 #include "ptx/global.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
@@ -73,6 +75,7 @@ class ImageWriter {
     StagedRow<Element, kWidth>* const values = &scratch_.rows[kSpanTokens];
     stage_keys(scratch_.rows, scanned, params_.k, params_.head_dim, start(skipped), terms);
     stage_keys(values, images_.shape.keys, params_.v, params_.value_dim, start(0), terms + skipped);
+    ptx::wait_for_previous_kernel();
     write_keys(skipped, scanned);
     ValueImageWriter<Element, kWidth>(params_, work_, tile_, values, terms + skipped)
         .write(thread_);
@@ -178,6 +181,7 @@ class ImageWriter {
       return values;
     };
     const int rows = images_.shape.rows;
+    if (params_.needs_lse_shift) ptx::wait_for_previous_kernel();
     start_steps();
     const float span_step = params_.int8_dots ? 0 : find_step(rows, 0, values_of);
     for_each_row(rows, [&](int row) {
@@ -280,7 +284,11 @@ template <class Element, int kWidth>
 ATTENTILE_KERNEL(4 * kQuantiseThreads)
 void write_images(const ATTENTILE_GRID_CONSTANT QuantiseParams params) {
   using Writer = ImageWriter<Element, kWidth>;
-  ptx::wait_for_previous_kernel();
+  if constexpr (std::is_same_v<Element, Fp8>) {
+    ptx::wait_for_previous_kernel();
+  } else {
+    ptx::trust_earlier_wait();
+  }
   ptx::allow_next_kernel();
   if (ptx::block_index() < params.relays.count) params.relays.signals[ptx::block_index()] = 0;
   if (const int32_t block = ptx::block_index(); block < params.keys.blocks) {
@@ -288,6 +296,7 @@ void write_images(const ATTENTILE_GRID_CONSTANT QuantiseParams params) {
                   [&](const Work& work, ImageTile tile) {
                     Writer(params, work, tile).write_keys_and_values();
                   });
+    ptx::wait_for_previous_kernel();  // even without a tile, so that attention starts after it
   } else {
     for_each_tile(
         params.queries, params.images.query_slots, ptx::block_count() - 1 - block,

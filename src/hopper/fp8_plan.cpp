@@ -153,11 +153,12 @@ class HopperFp8Plan final : public Fp8Plan {
   }
 
   // Truncation over 1024 keys adds about 2% to the error of 8-bit attention, and over 2048 about
-  // 13%. Values of one sign lose up to 1% to it, so a method that leaves them uncentred takes
+  // 13%. Values of one sign lose about 1% to it, so a method that leaves them uncentred takes
   // fewer.
   Divisor blocks_in_sum() const {
+    constexpr int kKeysInSum = 1152;  // a multiple of every block size
     const bool is_short = !has_fp8_queries(problem_) && problem_.method.smooth_v == 0;
-    return Divisor(is_short ? 256 / shape_.keys : ceil_div(1024, shape_.keys));
+    return Divisor((is_short ? 256 : kKeysInSum) / shape_.keys);
   }
 
   int32_t count_relays(const TiledProblem& tiled) const {

@@ -32,7 +32,7 @@ struct Fp8Config : TileConfig<Row, true> {
   static constexpr int kKvStages = Row::kShape.kv_stages;
   // The words of weights after which a warp passes its turn, so that the next is already starting.
   // At head size 64 there is too little else to do for the exponentials to have one warp at a time.
-  static constexpr int kWordsInTurn = kKeys / 8 * (kWidth == 64 ? 2 : 5) / 8;
+  static constexpr int kWordsInTurn = kKeys / 8 * (kWidth == 64 ? 3 : 6) / 8;
   using Dot = std::conditional_t<Row::kShape.tile.dtype == ATTENTILE_DTYPE_INT8, int32_t, float>;
 };
 

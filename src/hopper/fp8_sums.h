@@ -36,20 +36,14 @@ class Fp8Sums {
     }
   }
 
-  // Turns a block into the weights of the next start(), and calls midway() among them.
+  // Turns a block into the weights of the next start(), and calls midway() among them. The branch
+  // on either side keeps the assembler from moving exponentials past it.
   template <class Midway>
   ATTENTILE_DEVICE void weigh(tile::ScaledScores<kKeys>& block, const tile::Fp8Softmax& softmax,
                               const Fp8Params& params, Midway midway) {
-    const auto fill = [&](auto word_of) {
-      weights_.template fill<0, Config::kWordsInTurn>(word_of);
-      midway();
-      weights_.template fill<Config::kWordsInTurn, kKeys / 8>(word_of);
-    };
-    if (params.bit_exp) {
-      fill([&](int row, int slot) { return softmax.weights_by_bits(block, row, slot); });
-    } else {
-      fill([&](int row, int slot) { return softmax.weights(block, row, slot); });
-    }
+    weigh_words<0, Config::kWordsInTurn>(block, softmax, params.bit_exp);
+    midway();
+    weigh_words<Config::kWordsInTurn, kKeys / 8>(block, softmax, params.bit_exp);
     if constexpr (Config::kRepairs) find_residuals(block, softmax, params.repair_tau);
   }
 
@@ -128,6 +122,18 @@ class Fp8Sums {
   ATTENTILE_DEVICE float& weight(int row) { return run_.at(row, kWidth / 4); }
 
  private:
+  template <int kBegin, int kEnd>
+  ATTENTILE_DEVICE void weigh_words(tile::ScaledScores<kKeys>& block,
+                                    const tile::Fp8Softmax& softmax, bool by_bits) {
+    if (by_bits) {
+      weights_.template fill<kBegin, kEnd>(
+          [&](int row, int slot) { return softmax.weights_by_bits(block, row, slot); });
+    } else {
+      weights_.template fill<kBegin, kEnd>(
+          [&](int row, int slot) { return softmax.weights(block, row, slot); });
+    }
+  }
+
   ATTENTILE_DEVICE tile::FourSlots* own_part(const Relays& relays, int32_t relay) const {
     constexpr int kOfWarp = Relays::baton_floats(kWidth) / 4 * tile::kWarpThreads;
     return reinterpret_cast<tile::FourSlots*>(relays.batons) +

@@ -70,8 +70,7 @@ class Pipeline {
 
 // Warpgroups use one of the multiprocessor's units in rotation, so that the others meanwhile do the
 // rest of their step. Tensor cores take a whole warpgroup's turn. Each of its warps has its own
-// special-function unit, and so can take its own. Uses the named barriers from 1, one for each
-// team.
+// special-function unit, and so can take its own. Uses a named barrier for each team, from 1.
 template <int kWarpgroups, int kTeamThreads = kWarpgroupThreads>
 class Turns {
  public:

@@ -117,8 +117,8 @@ TEST_P(Fp8Attention, RepairsWeightsFromTheThresholdUp) {
 
 // A reference is weighed exactly, and the other key is rounded.
 TEST_P(Fp8Attention, MovesTheReferenceOnlyBeyondItsHeadroom) {
-  EXPECT_TRUE(weighs(apart(0, 0.75F), 1 + 416.0 / 256));
-  EXPECT_TRUE(weighs(apart(0, 0.85F), std::exp2(0.85) + 1));
+  EXPECT_TRUE(weighs(apart(0, 1.75F), 1 + 416.0 / 128));
+  EXPECT_TRUE(weighs(apart(0, 1.85F), std::exp2(1.85) + 1));
   method.lazy_rescale = 1;
   EXPECT_TRUE(weighs(apart(0, 7.95F), 1 + 240));
   EXPECT_TRUE(weighs(apart(0, 8.05F), std::exp2(8.05) + 1));

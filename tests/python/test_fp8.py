@@ -139,7 +139,7 @@ PROFILES = {
 @every_size
 @pytest.mark.parametrize("profile", PROFILES)
 def test_long_rows(profile, sizes):
-    """Sums move to FP32 totals about every 1024 keys, and a later maximum must rescale those."""
+    """Sums move to FP32 totals about every 1152 keys, and a later maximum must rescale those."""
     q, k, v = batched(1, 20, len(KEY), sizes=sizes)
     # Rows of one tile rise and fall apart.
     q[..., 0] = torch.where(coin(1, 20, 2, heads=0.7), 1, -1) * sizes[0] ** 0.25

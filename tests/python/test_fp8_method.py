@@ -88,13 +88,13 @@ def test_whole_method(sizes, shape):
 @repairable_sizes
 @both_qk_dtypes
 @pytest.mark.parametrize("bit_exp", [False, True], ids=["exp2", "bit_exp"])
-@pytest.mark.parametrize("tau", [0.0, 128.0])
+@pytest.mark.parametrize("tau", [0.0, 64.0])
 def test_repair(tau, bit_exp, dots, sizes, shape):
     # Among many keys, or very unequal ones, the tensor cores truncate as much as repair restores.
     inputs, options = problem(shape, sizes, spread=1.0, tokens=(100, 140))
     options = options | dots | {"bit_exp": bit_exp, "repair_tau": tau}
     # No weight reaches 1000, so that rival differs in nothing but the repair, not even its blocks.
-    thresholds = {-1.0, 0.0, 128.0, 1000.0} - {tau}
+    thresholds = {-1.0, 0.0, 64.0, 1000.0} - {tau}
     check_choice(inputs, options, *({"repair_tau": other} for other in thresholds))
 
 

@@ -94,7 +94,7 @@ def _quantise_values(v: Tensor, live: Tensor, smooth: bool) -> tuple[Tensor, Ten
 
 def weigh(blocks: list[tuple[Tensor, Tensor]], method: Method) -> tuple[Tensor, Tensor]:
     """Takes (logits, values) in order. Returns the weighted mean, and the LSE to base 2."""
-    peak, headroom = (0, 8) if method.lazy_rescale else (8, 0.8)
+    peak, headroom = (0, 8) if method.lazy_rescale else (7, 1.8)
     reference = torch.full_like(blocks[0][0][..., :1], -math.inf)
     denominator = numerator = torch.zeros_like(reference)
     for logits, values in blocks:
