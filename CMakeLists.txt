@@ -9,6 +9,7 @@ option(ATTENTILE_SANITIZE "Build host code with AddressSanitizer and UBSan" OFF)
 set(ATTENTILE_KERNELS "." CACHE STRING "Build only the GPU kernels whose names match this regex")
 
 include(cmake/Toolchain.cmake)
+include(cmake/Batches.cmake)
 include(cmake/HopperKernels.cmake)
 
 add_library(attentile_core OBJECT

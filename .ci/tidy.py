@@ -5,6 +5,7 @@ import json
 import shlex
 import subprocess
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,17 +24,23 @@ def choose_units(build: Path) -> dict[Path, list[str]]:
     """Each source file's compile command. Generated kernels differ only in template arguments, so
     one of each kind stands for the rest: nvcc's where there is one, or else the emulator's."""
     entries = json.loads((build / "compile_commands.json").read_text())
-    units, kinds = {}, set()
+    units, samples, kinds = {}, defaultdict(str), set()
     for entry in sorted(entries, key=lambda entry: not entry["file"].endswith(".cu")):
-        path = Path(entry["file"])
-        if path.is_relative_to(build / "generated"):
-            if path.stem.endswith(("_plain", "_general", "_same", "_fp8", "_rounded", "_repaired")):
-                if kernel_kind(path) in kinds:
-                    continue
-                kinds.add(kernel_kind(path))
-        elif not any(path.is_relative_to(ROOT / folder) for folder in FOLDERS):
+        path, command = Path(entry["file"]), shlex.split(entry["command"])
+        if path.is_relative_to(build / "_deps"):
             continue  # A fetched GoogleTest is not ours to lint.
-        units[path] = shlex.split(entry["command"])
+        if not path.match("generated/*_rows_[0-9]*"):
+            units[path] = command
+            continue
+        sample = path.with_stem(path.stem.split("_")[0] + "_sample")
+        for line in path.read_text().splitlines(keepends=True):
+            kind = kernel_kind(Path(line.split('"')[1]))
+            if kind not in kinds:
+                kinds.add(kind)
+                samples[sample] += line
+                units[sample] = command
+    for sample, text in samples.items():
+        sample.write_text(text)
     return units
 
 

@@ -1,5 +1,5 @@
-# Every instantiation of the attention kernels. Each row is built for BF16 and FP16, one translation
-# unit each. The emulator builds the types that the last column names.
+# Every instantiation of the attention kernels. Each row is built for BF16 and FP16. The emulator
+# builds the types that the last column names.
 #
 #              head value rows keys Q      K, V   Q is read  K, V load scores  emulated
 #              size size            stages stages from       by

@@ -1,12 +1,11 @@
-# One set of single-instruction tests, built for the emulator and, given nvcc, for the GPU.
+# One set of single-instruction tests, built for the emulator and, given nvcc, for the GPU. The
+# files share a translation unit, so each has a namespace of its own.
 set(tests
   async_copy_test global_test math_test matrix_test mbarrier_test thread_test tma_test wgmma_test
   wgmma8_test)
 
-foreach(test ${tests})
-  file(CONFIGURE OUTPUT ${test}.cpp CONTENT "#include \"${test}.cu\"\n")
-  list(APPEND emulated_sources ${CMAKE_CURRENT_BINARY_DIR}/${test}.cpp)
-endforeach()
+list(TRANSFORM tests APPEND .cu)
+attentile_batch(emulated_sources ${CMAKE_CURRENT_BINARY_DIR}/ptx_tests cpp ${tests})
 attentile_add_test(ptx_tests_emulated device_emulated.cpp ${emulated_sources})
 target_include_directories(ptx_tests_emulated PRIVATE .)
 target_link_libraries(ptx_tests_emulated PRIVATE attentile_emulator)
@@ -21,10 +20,10 @@ foreach(seed 1 2)
 endforeach()
 
 if(ATTENTILE_HOPPER)
-  list(TRANSFORM tests APPEND .cu OUTPUT_VARIABLE gpu_sources)
+  attentile_batch(gpu_sources ${CMAKE_CURRENT_BINARY_DIR}/ptx_tests cu ${tests})
   attentile_add_test(ptx_tests_gpu device_gpu.cpp ${PROJECT_SOURCE_DIR}/src/ptx/driver.cpp ${gpu_sources})
   target_include_directories(ptx_tests_gpu PRIVATE
-    ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
+    . ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/include)
   target_link_libraries(ptx_tests_gpu PRIVATE CUDA::cudart_static)
   # A wrong barrier hangs a GPU.
   set_tests_properties(ptx_tests_gpu PROPERTIES TIMEOUT 120)

@@ -2,8 +2,7 @@
 #include "ptx/async_copy.h"
 #include "tile/gather.h"
 
-namespace attentile::test {
-namespace {
+namespace attentile::test::async_copy_test {
 
 using AsyncCopy = DeviceTest;
 
@@ -123,5 +122,4 @@ TEST_F(AsyncCopy, GathersAndWidensFp8Rows) {
   expect_gathered<Bf16, 256, 2>(208);
 }
 
-}  // namespace
-}  // namespace attentile::test
+}  // namespace attentile::test::async_copy_test

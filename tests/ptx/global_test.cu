@@ -2,8 +2,7 @@
 #include "ptx/global.h"
 #include "ptx/tma.h"
 
-namespace attentile::test {
-namespace {
+namespace attentile::test::global_test {
 
 using Global = DeviceTest;
 
@@ -90,5 +89,4 @@ TEST_F(Global, AddsInBulkFromEveryBlock) {
       tabulate<float>(kStaged + 4, [](int i) { return 16 <= i && i < kStaged ? 55 * i : 0; }));
 }
 
-}  // namespace
-}  // namespace attentile::test
+}  // namespace attentile::test::global_test

@@ -4,8 +4,7 @@
 #include "ptx/math.h"
 #include "tile/fp8.h"
 
-namespace attentile::test {
-namespace {
+namespace attentile::test::math_test {
 
 using Math = DeviceTest;
 
@@ -274,5 +273,4 @@ TEST_F(Math, WidensEveryFp8) {
   expect_every_fp8_widens<Bf16, tile::Pairing::kAlternate>({0, 2, 1, 3});
 }
 
-}  // namespace
-}  // namespace attentile::test
+}  // namespace attentile::test::math_test

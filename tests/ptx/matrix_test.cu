@@ -2,8 +2,7 @@
 #include "ptx/matrix.h"
 #include "ptx/mma.h"
 
-namespace attentile::test {
-namespace {
+namespace attentile::test::matrix_test {
 
 using Matrix = DeviceTest;
 
@@ -107,5 +106,4 @@ void expect_product() {
 TEST_F(Matrix, MmaBf16) { expect_product<Bf16>(); }
 TEST_F(Matrix, MmaFp16) { expect_product<Fp16>(); }
 
-}  // namespace
-}  // namespace attentile::test
+}  // namespace attentile::test::matrix_test

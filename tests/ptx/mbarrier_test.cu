@@ -1,8 +1,7 @@
 #include "harness.h"
 #include "ptx/mbarrier.h"
 
-namespace attentile::test {
-namespace {
+namespace attentile::test::mbarrier_test {
 
 using Mbarrier = DeviceTest;
 
@@ -67,5 +66,4 @@ TEST_F(Mbarrier, TakesArrivalsFromAnotherBlock) {
             tabulate(128, [](int i) { return 1 + i / 32 % 2; }));
 }
 
-}  // namespace
-}  // namespace attentile::test
+}  // namespace attentile::test::mbarrier_test

@@ -2,8 +2,7 @@
 
 #include "harness.h"
 
-namespace attentile::test {
-namespace {
+namespace attentile::test::thread_test {
 
 using Thread = DeviceTest;
 
@@ -243,5 +242,4 @@ TEST_F(Thread, AnOverlappedKernelSeesWhatThePreviousWrote) {
   EXPECT_EQ(out.read(), std::vector<int>(32, 1023));
 }
 
-}  // namespace
-}  // namespace attentile::test
+}  // namespace attentile::test::thread_test

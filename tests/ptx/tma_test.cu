@@ -3,8 +3,7 @@
 #include "harness.h"
 #include "ptx/tma.h"
 
-namespace attentile::test {
-namespace {
+namespace attentile::test::tma_test {
 
 constexpr int kMostRows = 256;
 
@@ -261,5 +260,4 @@ TEST_F(Tma, TheDriverRefusesALayoutBeyondItsLimits) {
   EXPECT_FALSE(encodes_after([](auto& layout) { layout.box[0] = 60; }));
 }
 
-}  // namespace
-}  // namespace attentile::test
+}  // namespace attentile::test::tma_test

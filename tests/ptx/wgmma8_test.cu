@@ -8,8 +8,7 @@
 #include "ptx/mbarrier.h"
 #include "sums.h"
 
-namespace attentile::test {
-namespace {
+namespace attentile::test::wgmma8_test {
 
 using Wgmma8 = DeviceTest;
 using Bytes = std::vector<uint8_t>;
@@ -318,5 +317,4 @@ TEST_F(Wgmma8, Fp8TruncatesTo13FractionBits) {
   EXPECT_EQ((product<A::kRegisters, kWidth>(c, a, b)), expected);
 }
 
-}  // namespace
-}  // namespace attentile::test
+}  // namespace attentile::test::wgmma8_test

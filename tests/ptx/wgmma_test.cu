@@ -5,8 +5,7 @@
 #include "ptx/wgmma.h"
 #include "sums.h"
 
-namespace attentile::test {
-namespace {
+namespace attentile::test::wgmma_test {
 
 using Wgmma = DeviceTest;
 
@@ -191,5 +190,4 @@ TEST_F(Wgmma, GroupsFinishInOrderAndChainOnTheSameSums) {
   EXPECT_EQ(c.read(), plus_a_bt(start, a_twice, operands.b, kDepth));
 }
 
-}  // namespace
-}  // namespace attentile::test
+}  // namespace attentile::test::wgmma_test
