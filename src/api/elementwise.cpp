@@ -1,7 +1,8 @@
-// The C entry points of append_kv and merge_states.
+// The C entry points of the operators that need no workspace.
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 #include <utility>
 
 #include "api/backends.h"
@@ -9,6 +10,7 @@
 #include "attentile/attentile.h"
 #include "core/append.h"
 #include "core/merge.h"
+#include "core/preparation.h"
 
 namespace attentile {
 namespace {
@@ -30,11 +32,29 @@ constexpr size_t first_bytes(const MergeTensors& /*type*/) {
   return offsetof(MergeTensors, lse) + sizeof(attentile_output);
 }
 
+constexpr size_t first_bytes(const PrepareProblem& /*type*/) {
+  return offsetof(PrepareProblem, index_weight_scale) + sizeof(double);
+}
+
+constexpr size_t first_bytes(const PrepareTensors& /*type*/) {
+  return offsetof(PrepareTensors, error_flag) + sizeof(void*);
+}
+
+constexpr size_t first_bytes(const WriteProblem& /*type*/) {
+  return offsetof(WriteProblem, rotary_tokens) + sizeof(int64_t);
+}
+
+constexpr size_t first_bytes(const WriteTensors& /*type*/) {
+  return offsetof(WriteTensors, error_flag) + sizeof(void*);
+}
+
 template <class Problem>
 Problem default_problem() {
   Problem problem{};
   problem.device = ATTENTILE_DEVICE_CPU;
   problem.cpu_threads = 1;
+  if constexpr (std::is_same_v<Problem, PrepareProblem>) problem.index_weight_scale = 1;
+  if constexpr (std::is_same_v<Problem, WriteProblem>) problem.norm_eps = 1e-6F;
   return problem;
 }
 
@@ -111,6 +131,54 @@ attentile_status attentile_merge_states_run(const attentile_plan* plan,
                                             const attentile_stream* stream) {
   return report([&] {
     return attentile::run<attentile::MergePlan>(plan, "attentile_merge_states_plan", tensors,
+                                                stream);
+  });
+}
+
+void attentile_prepare_query_problem_init(attentile_prepare_query_problem* problem,
+                                          size_t struct_size) {
+  write_versioned(default_problem<attentile_prepare_query_problem>(), problem, struct_size);
+}
+
+void attentile_prepare_query_tensors_init(attentile_prepare_query_tensors* tensors,
+                                          size_t struct_size) {
+  write_versioned({}, tensors, struct_size);
+}
+
+attentile_status attentile_prepare_query_plan(const attentile_prepare_query_problem* problem,
+                                              attentile_plan** plan) {
+  return report([&] { return attentile::make_plan(&Planners::prepare_query, problem, plan); });
+}
+
+attentile_status attentile_prepare_query_run(const attentile_plan* plan,
+                                             const attentile_prepare_query_tensors* tensors,
+                                             const attentile_stream* stream) {
+  return report([&] {
+    return attentile::run<attentile::PreparePlan>(plan, "attentile_prepare_query_plan", tensors,
+                                                  stream);
+  });
+}
+
+void attentile_write_cache_problem_init(attentile_write_cache_problem* problem,
+                                        size_t struct_size) {
+  write_versioned(default_problem<attentile_write_cache_problem>(), problem, struct_size);
+}
+
+void attentile_write_cache_tensors_init(attentile_write_cache_tensors* tensors,
+                                        size_t struct_size) {
+  write_versioned({}, tensors, struct_size);
+}
+
+attentile_status attentile_write_cache_plan(const attentile_write_cache_problem* problem,
+                                            attentile_plan** plan) {
+  return report([&] { return attentile::make_plan(&Planners::write_cache, problem, plan); });
+}
+
+attentile_status attentile_write_cache_run(const attentile_plan* plan,
+                                           const attentile_write_cache_tensors* tensors,
+                                           const attentile_stream* stream) {
+  return report([&] {
+    return attentile::run<attentile::WritePlan>(plan, "attentile_write_cache_plan", tensors,
                                                 stream);
   });
 }

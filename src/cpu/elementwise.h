@@ -2,10 +2,13 @@
 
 #include "core/append.h"
 #include "core/merge.h"
+#include "core/preparation.h"
 
 namespace attentile::cpu {
 
 AppendPlan::Planner plan_append;
 MergePlan::Planner plan_merge;
+PreparePlan::Planner plan_prepare_query;
+WritePlan::Planner plan_write_cache;
 
 }  // namespace attentile::cpu
