@@ -13,7 +13,7 @@ include(cmake/HopperKernels.cmake)
 
 add_library(attentile_core OBJECT
   src/core/append.cpp src/core/checks.cpp src/core/fp8.cpp src/core/merge.cpp
-  src/core/validate.cpp)
+  src/core/preparation.cpp src/core/validate.cpp)
 target_include_directories(attentile_core PUBLIC include src)
 
 add_library(attentile SHARED src/api/backends.cpp src/api/c_api.cpp src/api/elementwise.cpp)

@@ -84,7 +84,8 @@ function(attentile_hopper_sources result extension)
   foreach(kernel hopper/schedule_kernel hopper/mask_summary_kernel hopper/backward_rows_kernel
                  hopper/optional_gradients_kernel hopper/line_schedule_kernel
                  hopper/merge_parts_kernel hopper/fp8_channels_kernel hopper/fp8_images_kernel
-                 portable/append_kernel portable/convert_kernel portable/merge_kernel)
+                 portable/append_kernel portable/convert_kernel portable/merge_kernel
+                 portable/prepare_query_kernel portable/write_cache_kernel)
     if(extension STREQUAL "cu")
       list(APPEND units ${PROJECT_SOURCE_DIR}/src/${kernel}.cu)
     else()

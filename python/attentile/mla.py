@@ -6,8 +6,10 @@ from torch import Tensor
 
 from attentile import _arguments, _attention, _shortcut
 from attentile._ops import Call
+from attentile._preparation import prepare_query
+from attentile._preparation import write_mla_cache as write_cache
 
-__all__ = ["decode", "workspace_bytes"]
+__all__ = ["decode", "prepare_query", "workspace_bytes", "write_cache"]
 
 
 def decode(

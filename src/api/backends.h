@@ -6,6 +6,7 @@
 #include "core/append.h"
 #include "core/fp8.h"
 #include "core/merge.h"
+#include "core/preparation.h"
 #include "core/problem.h"
 #include "core/status.h"
 
@@ -17,6 +18,8 @@ struct Planners {
   AppendPlan::Planner* append_kv;
   MergePlan::Planner* merge_states;
   Fp8Planner* fp8_attention;
+  PreparePlan::Planner* prepare_query;
+  WritePlan::Planner* write_cache;
 };
 
 struct Backend {

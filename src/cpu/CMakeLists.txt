@@ -1,6 +1,6 @@
 target_sources(attentile PRIVATE attention.cpp backward.cpp instruction_sets.cpp key_split.cpp
   run.cpp)
-target_sources(attentile PRIVATE append.cpp fp8_attention.cpp merge.cpp quantise.cpp)
+target_sources(attentile PRIVATE append.cpp fp8_attention.cpp merge.cpp preparation.cpp quantise.cpp)
 
 # The kernels are compiled once for each instruction set, in a namespace of that name. They call
 # inline functions that all code shares, and of those the linker keeps the first copy that it meets.

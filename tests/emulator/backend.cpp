@@ -6,8 +6,9 @@
 namespace attentile {
 
 ATTENTILE_API extern const Planners kEmulatedHopperPlanners;
-const Planners kEmulatedHopperPlanners{hopper::plan_attention, hopper::plan_backward,
-                                       portable::plan_append, portable::plan_merge,
-                                       hopper::plan_fp8_attention};
+const Planners kEmulatedHopperPlanners{hopper::plan_attention,     hopper::plan_backward,
+                                       portable::plan_append,      portable::plan_merge,
+                                       hopper::plan_fp8_attention, portable::plan_prepare_query,
+                                       portable::plan_write_cache};
 
 }  // namespace attentile

@@ -1,0 +1,5 @@
+"""DeepSeek's lightning indexer, which chooses the keys that sparse attention reads."""
+
+from attentile._preparation import write_index_cache as write_cache
+
+__all__ = ["write_cache"]
