@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "attentile/attentile.h"
+#include "attentile/preparation.h"
 
 /* One query over two equal keys, so the output is the mean of `values`. */
 attentile_status mean_in_c99(const float values[2], float* mean) {
