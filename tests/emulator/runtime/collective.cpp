@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "ptx/reduce.h"
 #include "ptx/thread.h"
 #include "runtime/fault.h"
 
@@ -125,6 +126,15 @@ uint32_t ballot(bool vote) {
     for (int lane = 0; lane < kWarpLanes; ++lane) of(lane) = votes;
   });
   return word;
+}
+
+int32_t warp_sum(int32_t value) {
+  collective("warp_sum", value, [](auto of) {
+    uint32_t sum = 0;
+    for (int lane = 0; lane < kWarpLanes; ++lane) sum += of(lane);
+    for (int lane = 0; lane < kWarpLanes; ++lane) of(lane) = static_cast<int32_t>(sum);
+  });
+  return value;
 }
 
 bool elect_one() {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 
+#include "ptx/remote.h"
 #include "runtime/cluster.h"
 #include "runtime/fault.h"
 
@@ -45,6 +46,13 @@ uint32_t shared_address(const void* pointer) {
   const Block& block = *this_thread().block;
   return (static_cast<uint32_t>(block.rank) << 24U) + kSharedBase +
          block.shared.offset_of(pointer, 0, 1, "shared_address");
+}
+
+uint32_t load_remote(const uint32_t& word, int rank) {
+  const Thread& self = this_thread();
+  const uint32_t offset = self.block->shared.offset_of(&word, 4, 4, "load_remote");
+  const Block& owner = self.cluster->block_of_rank(rank, "load_remote");
+  return *reinterpret_cast<const uint32_t*>(owner.shared.data() + offset);
 }
 
 void wait_for_previous_kernel() { this_thread().block->waited_for_previous_kernel = true; }

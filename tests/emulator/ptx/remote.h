@@ -1,0 +1,13 @@
+// The emulated src/ptx/remote.h.
+#pragma once
+
+#include <cstdint>
+
+#include "ptx/thread.h"
+
+namespace attentile::ptx {
+
+uint32_t load_remote(const uint32_t& word, int rank);
+inline void share_with_cluster() { sync_cluster(); }
+
+}  // namespace attentile::ptx
