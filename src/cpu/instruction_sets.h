@@ -4,6 +4,7 @@
 #include "core/status.h"
 #include "cpu/backward_kernel.h"
 #include "cpu/fp8_kernel.h"
+#include "cpu/indexer_kernel.h"
 #include "cpu/kernel.h"
 
 namespace attentile::cpu {
@@ -13,6 +14,7 @@ struct InstructionSet {
   Kernel* kernel;
   const BackwardKernels* backward;
   Fp8Kernel* fp8;
+  IndexerKernel* indexer;
 };
 
 // The newest that the processor has, but none newer than the ATTENTILE_CPU_ISA variable names.
