@@ -4,10 +4,11 @@ import importlib as _importlib
 import types as _types
 import typing as _typing
 
-from attentile import mla
+from attentile import indexer, mla
 from attentile._append import append_kv
 from attentile._attention import attention, check_errors, explain, is_supported, workspace_bytes
 from attentile._fp8 import fp8_attention
+from attentile._indexer import topk
 from attentile._merge import merge_states
 from attentile._schedule import schedule
 
@@ -19,10 +20,12 @@ __all__ = [
     "check_errors",
     "explain",
     "fp8_attention",
+    "indexer",
     "is_supported",
     "merge_states",
     "mla",
     "schedule",
+    "topk",
     "workspace_bytes",
 ]
 

@@ -5,9 +5,11 @@
 
 #include "core/append.h"
 #include "core/fp8.h"
+#include "core/indexer.h"
 #include "core/merge.h"
 #include "core/problem.h"
 #include "core/status.h"
+#include "core/topk.h"
 
 namespace attentile {
 
@@ -17,6 +19,8 @@ struct Planners {
   AppendPlan::Planner* append_kv;
   MergePlan::Planner* merge_states;
   Fp8Planner* fp8_attention;
+  IndexerBackendPlan::Planner* indexer;
+  TopkBackendPlan::Planner* topk;
 };
 
 struct Backend {

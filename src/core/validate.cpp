@@ -351,7 +351,9 @@ Status check_error_bits(uint32_t bits) {
                                "schedule was not made for this batch",
                                "cu_seqlens decreases, or leaves the range from 0 to the new tokens",
                                "seqlens_k is negative, or leaves no room for the new tokens",
-                               "a rotary position lies outside rotary_cos and rotary_sin"};
+                               "a rotary position lies outside rotary_cos and rotary_sin",
+                               "",
+                               "starts, ends or seqlens_k give a range that leaves the keys"};
   std::array<char, 360> text{};  // which leaves a Status room to count the rest
   int unnamed = 0;
   for (size_t bit = 0; bit < kFaults.size(); ++bit) {

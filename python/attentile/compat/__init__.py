@@ -1,9 +1,18 @@
 """Drop-in replacements for other attention packages, with their signatures and conventions."""
 
-from attentile.compat import flash_attn, flash_attn_3, flash_mla, mslk, sageattention, triton_fp8
+from attentile.compat import (
+    deep_gemm,
+    flash_attn,
+    flash_attn_3,
+    flash_mla,
+    mslk,
+    sageattention,
+    triton_fp8,
+)
 from attentile.compat._install import install
 
 __all__ = [
+    "deep_gemm",
     "flash_attn",
     "flash_attn_3",
     "flash_mla",
