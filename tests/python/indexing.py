@@ -115,7 +115,7 @@ def paged(k_lengths, tokens=1, heads=64, page_size=64, *, whole=True):
 
 @contextlib.contextmanager
 def reported(message):
-    """The CPU raises from the call inside, and so leaves out what follows it. A GPU raises later."""
+    """The CPU raises from the call inside, and so skips what follows it. A GPU raises later."""
     with pytest.raises(ValueError, match=message):
         yield
         assert not ON_CPU, "the CPU must raise at once"

@@ -1,0 +1,58 @@
+#include "harness.h"
+#include "ptx/reduce.h"
+#include "ptx/remote.h"
+
+namespace attentile::test {
+namespace {
+
+using Reduce = DeviceTest;
+using Remote = DeviceTest;
+
+ATTENTILE_KERNEL(64) void sum_each_warp(int* out) {
+  out[ptx::thread_index()] = ptx::warp_sum(ptx::thread_index() - 20);
+}
+
+TEST_F(Reduce, SumsOverTheWarp) {
+  EXPECT_EQ(output_of<sum_each_warp>({1, 64}, 64),
+            tabulate(64, [](int i) { return i < 32 ? -144 : 880; }));
+}
+
+ATTENTILE_KERNEL(4) void take_maxima(float* pairs) {
+  float* own = pairs + 2 * ptx::thread_index();
+  own[0] = ptx::max_or_nan(own[0], own[1]);
+}
+
+TEST_F(Reduce, MaximumKeepsNan) {
+  const DeviceArray<float> pairs({-3, 2, 5, -kInfinity, NAN, 1, 1, NAN});
+  run<take_maxima>({1, 4}, pairs.data());
+  const std::vector<float> result = pairs.read();
+  EXPECT_EQ(result[0], 2);
+  EXPECT_EQ(result[2], 5);
+  EXPECT_TRUE(std::isnan(result[4]));
+  EXPECT_TRUE(std::isnan(result[6]));
+}
+
+struct Words {
+  uint32_t at[64];
+};
+
+// Each thread reads what the opposite thread of the next block wrote.
+ATTENTILE_KERNEL(64) void read_next_block(int* out) {
+  auto& words = ptx::shared_storage<Words>();
+  const int thread = ptx::thread_index();
+  const int own = 64 * ptx::block_index() + thread;
+  words.at[thread] = own;
+  ptx::share_with_cluster();
+  out[own] =
+      static_cast<int>(ptx::load_remote(words.at[63 - thread], (ptx::rank_in_cluster() + 1) % 4));
+  ptx::share_with_cluster();
+}
+
+TEST_F(Remote, ReadsAnotherBlocksSharedMemory) {
+  EXPECT_EQ(output_of<read_next_block>({8, 64, sizeof(Words), 4}, 512), tabulate(512, [](int i) {
+              return i / 256 * 256 + (i / 64 + 1) % 4 * 64 + 63 - i % 64;
+            }));
+}
+
+}  // namespace
+}  // namespace attentile::test
