@@ -8,6 +8,7 @@ from attentile import indexer, mla
 from attentile._append import append_kv
 from attentile._attention import attention, check_errors, explain, is_supported, workspace_bytes
 from attentile._fp8 import fp8_attention
+from attentile._indexer import topk
 from attentile._merge import merge_states
 from attentile._schedule import schedule
 
@@ -24,6 +25,7 @@ __all__ = [
     "merge_states",
     "mla",
     "schedule",
+    "topk",
     "workspace_bytes",
 ]
 

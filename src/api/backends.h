@@ -5,10 +5,12 @@
 
 #include "core/append.h"
 #include "core/fp8.h"
+#include "core/indexer.h"
 #include "core/merge.h"
 #include "core/preparation.h"
 #include "core/problem.h"
 #include "core/status.h"
+#include "core/topk.h"
 
 namespace attentile {
 
@@ -20,6 +22,8 @@ struct Planners {
   Fp8Planner* fp8_attention;
   PreparePlan::Planner* prepare_query;
   WritePlan::Planner* write_cache;
+  IndexerBackendPlan::Planner* indexer;
+  TopkBackendPlan::Planner* topk;
 };
 
 struct Backend {

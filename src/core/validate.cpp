@@ -352,7 +352,8 @@ Status check_error_bits(uint32_t bits) {
                                "cu_seqlens decreases, or leaves the range from 0 to the new tokens",
                                "seqlens_k is negative, or leaves no room for the new tokens",
                                "a rotary position lies outside the rotary tables",
-                               "slots names a slot past the end of the cache"};
+                               "slots names a slot past the end of the cache",
+                               "starts, ends or seqlens_k give a range that leaves the keys"};
   std::array<char, 360> text{};  // which leaves a Status room to count the rest
   int unnamed = 0;
   for (size_t bit = 0; bit < kFaults.size(); ++bit) {

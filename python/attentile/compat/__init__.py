@@ -1,6 +1,7 @@
 """Drop-in replacements for other attention packages, with their signatures and conventions."""
 
 from attentile.compat import (
+    deep_gemm,
     flash_attn,
     flash_attn_3,
     flash_mla,
@@ -12,6 +13,7 @@ from attentile.compat import (
 from attentile.compat._install import install
 
 __all__ = [
+    "deep_gemm",
     "flash_attn",
     "flash_attn_3",
     "flash_mla",
