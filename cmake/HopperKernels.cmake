@@ -61,6 +61,16 @@ macro(fp8_kernel dots width rows keys q_stages kv_stages weights)
            "{${dtype}, ${width}, ${width}, ${rows}, ${keys}, true}, ${q_stages}, ${kv_stages}, ${repairs} == 1")
 endmacro()
 
+macro(sparse_kernel dtype heads cache emulated)
+  string(TOUPPER ATTENTILE_DTYPE_${dtype} dtype_value)
+  string(REPLACE same ATTENTILE_KEYS_PLAIN format ${cache})
+  string(REPLACE fp8 ATTENTILE_KEYS_656_BYTES format ${format})
+  if(extension STREQUAL "cu" OR "${emulated}")
+    add_unit(sparse Sparse sparse Sparse ${dtype}_h${heads}_${cache}
+             "${dtype_value}, ${format}, ${heads}")
+  endif()
+endmacro()
+
 macro(backward_kernel head value rows columns row_stages column_stages makes scores)
   string(TOLOWER ${makes} lower_makes)
   add_kernel_units(backward Backward ${head} ${value} ${rows} ${columns} ${scores}

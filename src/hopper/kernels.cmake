@@ -74,3 +74,15 @@ fp8_kernel(int8 64    128  64   2      4      repaired)
 fp8_kernel(int8 128   128  64   2      3      repaired)
 fp8_kernel(e4m3 64    128  64   2      4      repaired)
 fp8_kernel(e4m3 128   128  64   2      3      repaired)
+
+# A sparse kernel takes this many of a token's heads at once, and is built for the one type named.
+#
+#             type heads cache emulated
+sparse_kernel(bf16 16    same  yes)
+sparse_kernel(bf16 32    same  no)
+sparse_kernel(bf16 64    same  yes)
+sparse_kernel(fp16 32    same  yes)
+sparse_kernel(fp16 64    same  no)
+sparse_kernel(bf16 16    fp8   yes)
+sparse_kernel(bf16 32    fp8   no)
+sparse_kernel(bf16 64    fp8   yes)

@@ -1,0 +1,323 @@
+// Sparse attention for tiles of 64 heads: one block for each multiprocessor.
+//
+// Roles. Warpgroup 0 gathers 64 keys a step (sparse_loader.h). Warpgroup 1 turns them into weights.
+// Warpgroups 2 and 3 multiply those by the values, for half of the channels each.
+//
+// Memory. Half of Q is in registers, which leaves room for a ring of two and a half tiles of keys.
+// A tile's weights take the place of its rotated channels.
+//
+// Barriers. The output warps release a tile, since they finish with it last. Its weights are
+// announced only when the next tile's Q·Kᵀ has been issued, so that their product with the values
+// keeps the tensor cores busy under that tile's softmax.
+//
+// Bound. The tensor cores and the card's power.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "hopper/sparse_loader.h"
+#include "hopper/sparse_params.h"
+#include "hopper/sparse_queries.h"
+#include "hopper/sparse_ring.h"
+#include "ptx/eviction.h"
+#include "ptx/thread.h"
+#include "tile/pipeline.h"
+#include "tile/product.h"
+#include "tile/softmax.h"
+#include "tile/store.h"
+
+namespace attentile::hopper {
+
+template <class Config>
+struct ManyHeadsShared {
+  using Element = typename Config::Element;
+  static constexpr int kTiles = WideCursor::kExtras;
+
+  SparseRing<Element> ring;
+  tile::SharedTile<Element, Config::kHeads, kHalfChannels> first_queries;
+  tile::SharedTile<Element, Config::kHeads, kRopeChannels> rope_queries;
+  float owed_factors[kTiles][Config::kHeads];   // to the output, before these weights
+  float output_scales[kTiles][Config::kHeads];  // after them, if they are the work's last
+  SparseHandOver hand_over;
+  ptx::Mbarrier weighted[kTiles];
+
+  ATTENTILE_DEVICE auto& half(const WideCursor& at, int index) {
+    return ring.halves[at.half(index).stage()];
+  }
+};
+
+template <class Config>
+class ManyHeadsScorer {
+ public:
+  ATTENTILE_DEVICE ManyHeadsScorer(const SparseParams& params, ManyHeadsShared<Config>& shared, int warp)
+      : params_(params), shared_(shared), first_row_(tile::kWarpgroupRows / kWarpgroupWarps * warp) {}
+
+  ATTENTILE_DEVICE void run() {
+    SparseQueries(params_, ptx::block_index()).prefetch<Config::kHeads>();
+    ptx::wait_for_previous_kernel();
+    for (int32_t work = ptx::block_index(); work < params_.tiling.works;
+         work += ptx::block_count()) {
+      take_queries(SparseQueries(params_, work));
+      softmax_.clear();
+      largest_[0] = largest_[1] = -kInfinity;
+      for (bool follows_another = false; !weigh(work, follows_another); follows_another = true) {
+        at_.advance();
+      }
+      finish_rows(params_.tiling.work(work));
+      announce_weights();
+      at_.advance();
+    }
+  }
+
+ private:
+  using Element = typename Config::Element;
+  using Scores = tile::Accumulator<kListBlock>;
+  // A loader of quantised keys needs those registers more.
+  static constexpr bool kRopeInRegisters = !Config::kQuantised;
+
+  ATTENTILE_DEVICE static void sync() { ptx::named_barrier_sync(1, tile::kWarpgroupThreads); }
+
+  ATTENTILE_DEVICE int own_row(int row) const { return first_row_ + ptx::lane_index() / 4 + 8 * row; }
+
+  ATTENTILE_DEVICE void take_queries(const SparseQueries& queries) {
+    queries.request(second_queries_, kHalfChannels);
+    if constexpr (kRopeInRegisters) {
+      rope_queries_ = {};
+      if (params_.has_rope) queries.request(rope_queries_, kLatentChannels);
+    } else {
+      queries.request(shared_.rope_queries, kLatentChannels);
+    }
+    queries.request(shared_.first_queries, 0);
+    SparseQueries::arrange(second_queries_);
+    if constexpr (kRopeInRegisters) SparseQueries::arrange(rope_queries_);
+    ptx::wait_for_copies();
+    sync();
+  }
+
+  ATTENTILE_DEVICE void announce_weights() {
+    ptx::sync_warp();
+    if (ptx::elect_one()) ptx::mbarrier_arrive(shared_.weighted[weighted_at_.stage()]);
+    weighted_at_.advance();
+  }
+
+  // The slower product, with Q in shared memory, comes first: the second half is the last to land.
+  ATTENTILE_DEVICE void start_scores(Scores& scores, bool follows_another) {
+    if (follows_another && params_.tune_announce == 2) announce_weights();  // TUNE
+    shared_.hand_over.wait_full(at_, 0, params_.tune_output);
+    ptx::wgmma_fence();
+    tile::start_a_bt(scores, shared_.first_queries.operand(), shared_.half(at_, 0).operand());
+    const auto rope = shared_.ring.extras[at_.extra()].operand();
+    if constexpr (!kRopeInRegisters) {
+      tile::start_a_bt(scores, shared_.rope_queries.operand(), rope, true);
+    } else if (params_.has_rope) {
+      ptx::wgmma_fence();
+      tile::start_a_bt(scores, rope_queries_, rope, true);
+    }
+    if (follows_another && params_.tune_announce == 1) announce_weights();  // TUNE
+    shared_.hand_over.wait_full(at_, 1, params_.tune_output);
+    if (follows_another && params_.tune_announce == 3) announce_weights();  // TUNE
+    ptx::wgmma_fence();
+    tile::start_a_bt(scores, second_queries_, shared_.half(at_, 1).operand(), true);
+    if (follows_another && params_.tune_announce == 0) announce_weights();  // TUNE
+  }
+
+  ATTENTILE_DEVICE static void hide_dead_keys(Scores& scores, const TileNote& note) {
+    const uint32_t live[] = {note.live[0] >> tile::first_column(),
+                             note.live[1] >> tile::first_column()};
+    scores.for_each([&](float& score, int, int slot) {
+      const int key = tile::slot_offset(slot);
+      if ((live[key / 32] >> key % 32 & 1U) == 0) score = -kInfinity;
+    });
+  }
+
+  // Returns whether the tile is the work's last.
+  ATTENTILE_DEVICE bool weigh(int32_t work, bool follows_another) {
+    Scores scores;
+    start_scores(scores, follows_another);
+    const TileNote note = shared_.hand_over.note(at_);
+    const bool ends_work = ptx::any_lane(note.ends_work != 0);
+    const bool has_dead_keys = ptx::any_lane((note.live[0] & note.live[1]) != ~0U);
+    if (const int32_t next = work + ptx::block_count(); ends_work && next < params_.tiling.works) {
+      SparseQueries(params_, next).prefetch<Config::kHeads>();
+    }
+    tile::finish<0>(scores);
+
+    if (has_dead_keys) hide_dead_keys(scores, note);
+    ATTENTILE_UNROLL
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      largest_[row] = ptx::max(largest_[row], tile::thread_max(scores, row));
+    }
+    softmax_.update(scores, params_.scale);
+    softmax_.exponentiate(scores, params_.scale);
+    tile::Operand<Element, kListBlock> weights;
+    weights.round_from(scores);
+    sync();  // no warp still reads the rotated channels
+    weights.store(shared_.ring.extras[at_.extra()], first_row_);
+    ATTENTILE_UNROLL
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      shared_.owed_factors[at_.extra()][own_row(row)] = softmax_.owed_factor(row);
+    }
+    ptx::fence_async_proxy();
+    return ends_work;
+  }
+
+  ATTENTILE_DEVICE void finish_rows(const SparseWork& work) {
+    const float to_logit = params_.scale.to_logit;
+    ATTENTILE_UNROLL
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const KeySums sums{tile::rounded_product(softmax_.reference(row), to_logit),
+                         softmax_.sum(row), tile::quad_max(largest_[row]) * to_logit};
+      const int32_t head = work.heads.begin + own_row(row);
+      if (head >= work.heads.end || tile::lane_in_quad() != 0) continue;
+      if (params_.tiling.is_split()) {
+        params_.part_sums[params_.tiling.part_row(work.part, head)] = sums;
+      } else {
+        shared_.output_scales[at_.extra()][own_row(row)] =
+            params_.results.finish<tile::FastMath>(work.token, head, sums, true);
+      }
+    }
+  }
+
+  const SparseParams& params_;
+  ManyHeadsShared<Config>& shared_;
+  int first_row_;
+  SparseCursor at_;
+  tile::Cursor<WideCursor::kExtras> weighted_at_;
+  tile::OnlineSoftmax softmax_;
+  float largest_[tile::kThreadRows];
+  tile::Operand<Element, kRopeChannels> rope_queries_;
+  tile::Operand<Element, kHalfChannels> second_queries_;
+};
+
+// Takes a quarter of the values' channels from each half, so that the first comes free early.
+template <class Config>
+class ManyHeadsOutput {
+ public:
+  ATTENTILE_DEVICE ManyHeadsOutput(const SparseParams& params, ManyHeadsShared<Config>& shared,
+                                   int warpgroup)
+      : params_(params), shared_(shared), warpgroup_(warpgroup) {}
+
+  ATTENTILE_DEVICE void run() {
+    ptx::wait_for_previous_kernel();
+    for (int32_t work = ptx::block_index(); work < params_.tiling.works;
+         work += ptx::block_count()) {
+      output_.clear();
+      while (!add_tile()) release_tile();
+      const float* scales = shared_.output_scales[at_.extra()];
+      const float upper = scales[tile::thread_row(0)];
+      const float lower = scales[tile::thread_row(1)];
+      release_tile();
+      store(params_.tiling.work(work), 0, upper);
+      store(params_.tiling.work(work), 1, lower);
+    }
+  }
+
+ private:
+  using Element = typename Config::Element;
+  static constexpr int kQuarter = kHalfChannels / 2;
+
+  ATTENTILE_DEVICE auto& quarter(int half) {
+    return output_.template columns<kQuarter>(half * kQuarter);
+  }
+
+  ATTENTILE_DEVICE void release_tile() {
+    shared_.hand_over.release(at_, 1);
+    at_.advance();
+  }
+
+  // Returns whether the tile is the work's last.
+  ATTENTILE_DEVICE bool add_tile() {
+    ptx::mbarrier_wait(shared_.weighted[weighted_at_.stage()], weighted_at_.parity());
+    weighted_at_.advance();
+    const bool ends_work = ptx::any_lane(shared_.hand_over.note(at_).ends_work != 0);
+    const float* owed = shared_.owed_factors[at_.extra()];
+    const float factors[] = {owed[tile::thread_row(0)], owed[tile::thread_row(1)]};
+    if (ptx::any_lane(factors[0] != 1 || factors[1] != 1)) {
+      output_.for_each([&](float& value, int row, int) { value *= factors[row]; });
+    }
+    output_.pin();
+    const auto weights = shared_.ring.extras[at_.extra()].operand();
+    ptx::wgmma_fence();
+    ATTENTILE_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      auto& values = shared_.half(at_, half).template columns<kQuarter>(warpgroup_ * kQuarter);
+      tile::start_a_b(quarter(half), weights, values.operand());
+    }
+    tile::finish<1>(quarter(0));
+    shared_.hand_over.release(at_, 0);
+    tile::finish<0>(quarter(1));
+    return ends_work;
+  }
+
+  ATTENTILE_DEVICE void store_quarter(Element* target, bool exists, int half, int row, float scale) {
+    auto& source = quarter(half);
+    tile::Chunk* const first = reinterpret_cast<tile::Chunk*>(target) + tile::lane_in_quad();
+    ATTENTILE_UNROLL
+    for (int group = 0; group < kQuarter / 32; ++group) {
+      tile::Chunk chunk;
+      ATTENTILE_UNROLL
+      for (int word = 0; word < 4; ++word) {
+        const int slot = 8 * group + 2 * word;
+        chunk.words[word] =
+            ptx::pack<Element>(source.at(row, slot) * scale, source.at(row, slot + 1) * scale);
+      }
+      tile::transpose_quad(chunk);
+      ptx::store_if(exists, first + 4 * group, chunk.words, params_.row_eviction);
+    }
+  }
+
+  ATTENTILE_DEVICE void store(const SparseWork& work, int row, float scale) {
+    constexpr int kGap = kHalfChannels;
+    const int first_channel = warpgroup_ * kQuarter;
+    const int32_t own = work.heads.begin + tile::thread_row(row);
+    const bool exists = own < work.heads.end;
+    const int32_t head = exists ? own : work.heads.begin;
+    if (params_.tiling.is_split()) {
+      float* const target = params_.part_values +
+                            params_.tiling.part_row(work.part, head) * kLatentChannels +
+                            first_channel;
+      tile::store_sums(target, exists ? kQuarter : 0, quarter(0), row);
+      tile::store_sums(target + kGap, exists ? kQuarter : 0, quarter(1), row);
+    } else {
+      Element* const target = params_.results.output<Element>(work.token, head) + first_channel;
+      store_quarter(target, exists, 0, row, scale);
+      store_quarter(target + kGap, exists, 1, row, scale);
+    }
+  }
+
+  const SparseParams& params_;
+  ManyHeadsShared<Config>& shared_;
+  int warpgroup_;
+  SparseCursor at_;
+  tile::Cursor<WideCursor::kExtras> weighted_at_;
+  tile::Accumulator<kHalfChannels> output_;
+};
+
+template <class Config>
+ATTENTILE_KERNEL(4 * tile::kWarpgroupThreads)
+void sparse_many_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
+  constexpr int kLoaderRegisters = Config::kQuantised ? 64 : 40;
+  constexpr int kOutputRegisters = 160;
+  auto& shared = ptx::shared_storage<ManyHeadsShared<Config>>();
+  const int warp = tile::warp_index();
+  if (warp == 0 && ptx::elect_one()) {
+    shared.hand_over.init(2 * kWarpgroupWarps);
+    for (ptx::Mbarrier& barrier : shared.weighted) ptx::mbarrier_init(barrier, kWarpgroupWarps);
+    ptx::fence_mbarrier_init();
+  }
+  ptx::sync_block();
+
+  if (warp < 4) {
+    ptx::shrink_registers<kLoaderRegisters>();
+    load_listed_keys<Config, 2>(params, shared.ring, shared.hand_over, warp);
+  } else if (warp < 8) {
+    if constexpr (!Config::kQuantised) ptx::grow_registers<152>();
+    ManyHeadsScorer<Config>(params, shared, warp - 4).run();
+  } else {
+    ptx::grow_registers<kOutputRegisters>();
+    ManyHeadsOutput<Config>(params, shared, warp / 4 - 2).run();
+  }
+}
+
+}  // namespace attentile::hopper

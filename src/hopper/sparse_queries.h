@@ -1,0 +1,91 @@
+// How a sparse kernel's scoring warpgroup fetches a work's queries. Heads that it lacks are zeros.
+#pragma once
+
+#include <cstdint>
+
+#include "hopper/sparse_params.h"
+#include "hopper/sparse_ring.h"
+#include "ptx/eviction.h"
+#include "ptx/thread.h"
+#include "tile/registers.h"
+#include "tile/shared.h"
+#include "tile/store.h"
+
+namespace attentile::hopper {
+
+class SparseQueries {
+ public:
+  ATTENTILE_DEVICE SparseQueries(const SparseParams& params, int32_t work)
+      : params_(params), work_(params.tiling.work(work)) {}
+
+  template <int kRows>
+  ATTENTILE_DEVICE void prefetch() const {
+    constexpr int kWarpRows = kRows / kWarpgroupWarps;
+    const int row = thread() / tile::kWarpThreads * kWarpRows + ptx::lane_index();
+    if (params_.tune_q == 1) return;  // TUNE
+    const int channels = kLatentChannels + (params_.has_rope ? kRopeChannels : 0);
+    ptx::prefetch_if(ptx::lane_index() < kWarpRows && has(row), address(row, 0), 2 * channels,
+                     params_.row_eviction);
+  }
+
+  // Starts copies, for which ptx::wait_for_copies waits.
+  template <class Element, int kRows, int kColumns>
+  ATTENTILE_DEVICE void request(tile::SharedTile<Element, kRows, kColumns>& target,
+                                int first_channel) const {
+    ATTENTILE_NO_UNROLL
+    for (int row = thread() / 8; row < kRows; row += tile::kWarpgroupThreads / 8) {
+      const uintptr_t source = address(row, first_channel + thread() % 8 * 8);
+      tile::Chunk* const first = target.chunk(row, thread() % 8);
+      ATTENTILE_UNROLL
+      for (int panel = 0; panel < target.kPanels; ++panel) {
+        ptx::copy_async(first + panel * kRows * 8, source + panel * tile::kPanelRowBytes, has(row),
+                        params_.row_eviction);
+      }
+    }
+  }
+
+  // Starts loads of 16 bytes a lane, which arrange() then deals out within each quad.
+  template <class Element, int kColumns>
+  ATTENTILE_DEVICE void request(tile::Operand<Element, kColumns>& target, int first_channel) const {
+    ATTENTILE_UNROLL
+    for (int step = 0; step < target.kSteps; ++step) {
+      const int row = tile::thread_row(step % 2);
+      const uintptr_t source = address(row, first_channel + 8 * tile::lane_in_quad());
+      ptx::load_if(has(row), target.words[step], source + step / 2 * 64, params_.row_eviction);
+    }
+  }
+
+  template <class Element, int kColumns>
+  ATTENTILE_DEVICE static void arrange(tile::Operand<Element, kColumns>& operand) {
+    ATTENTILE_UNROLL
+    for (int step = 0; step < operand.kSteps; step += 2) {
+      tile::Chunk rows[tile::kThreadRows];
+      ATTENTILE_UNROLL
+      for (int i = 0; i < 8; ++i) rows[i / 4].words[i % 4] = operand.words[step + i / 4][i % 4];
+      tile::transpose_quad(rows[0]);
+      tile::transpose_quad(rows[1]);
+      ATTENTILE_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        operand.words[step + i / 4][i % 4] = rows[i % 2].words[i / 2];
+        ptx::pin(operand.words[step + i / 4][i % 4]);
+      }
+    }
+  }
+
+ private:
+  ATTENTILE_DEVICE static int thread() {
+    return ptx::thread_index() % tile::kWarpgroupThreads / tile::kWarpThreads * tile::kWarpThreads +
+           ptx::lane_index();
+  }
+  ATTENTILE_DEVICE bool has(int row) const { return row < work_.heads.size(); }
+
+  ATTENTILE_DEVICE uintptr_t address(int row, int channel) const {
+    const uint16_t* first = work_.token.in<uint16_t>(params_.q, work_.heads.begin);
+    return reinterpret_cast<uintptr_t>(first) + 2 * (row * params_.q.strides.head + channel);
+  }
+
+  const SparseParams& params_;
+  SparseWork work_;
+};
+
+}  // namespace attentile::hopper

@@ -1,0 +1,102 @@
+// What both sparse kernels are built around: a ring of two and a half tiles of 16-bit keys.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "hopper/sparse_params.h"
+#include "hopper/wide_cursor.h"
+#include "ptx/async_copy.h"
+#include "ptx/mbarrier.h"
+#include "tile/pipeline.h"
+#include "tile/registers.h"
+#include "tile/shared.h"
+
+namespace attentile::hopper {
+
+// `Row::kShape` is a SparseShape.
+template <class Row>
+struct SparseConfig {
+  using Element = std::conditional_t<Row::kShape.dtype == ATTENTILE_DTYPE_BF16, Bf16, Fp16>;
+  static constexpr bool kQuantised = Row::kShape.format == ATTENTILE_KEYS_656_BYTES;
+  static constexpr int kHeads = Row::kShape.heads;
+  static constexpr int kVariant = Row::kShape.variant;  // TUNE
+};
+
+inline constexpr int kHalfChannels = kLatentChannels / 2;
+inline constexpr int kWarpgroupWarps = tile::kWarpgroupThreads / tile::kWarpThreads;
+inline constexpr int kWarpKeys = kListBlock / kWarpgroupWarps;
+
+// What the loaders tell the consumers of a tile. It comes with the second half, and is read before
+// the first is released.
+struct alignas(16) TileNote {
+  uint32_t live[2];  // a bit for each key that counts; the others are zeros
+  uint32_t ends_work;
+};
+
+// Notes are written a tile early, so that the loaders need not keep them. That takes one more place.
+class SparseCursor : public WideCursor {
+ public:
+  static constexpr int kNotes = kExtras + 1;
+
+  ATTENTILE_DEVICE uint32_t note(uint32_t tiles_ahead) const {
+    return (tiles_ + tiles_ahead) % kNotes;
+  }
+
+  ATTENTILE_DEVICE void advance() {
+    WideCursor::advance();
+    ++tiles_;
+  }
+
+ private:
+  uint32_t tiles_ = 0;
+};
+
+template <class Element>
+struct SparseRing {
+  using Half = tile::SharedTile<Element, kListBlock, kHalfChannels>;
+  using Extra = tile::SharedTile<Element, kListBlock, kRopeChannels>;
+
+  Half halves[WideCursor::kHalves];
+  Extra extras[WideCursor::kExtras];  // the rotated channels, and then the weights
+};
+
+// Apart from the tiles, whose alignment would pad it to a KiB.
+class SparseHandOver {
+ public:
+  ATTENTILE_DEVICE void init(int releasing_warps) {
+    pipeline_.init(releasing_warps, tile::kWarpgroupThreads + kWarpgroupWarps);
+  }
+
+  ATTENTILE_DEVICE TileNote& note(const SparseCursor& at, uint32_t tiles_ahead = 0) {
+    return notes_[at.note(tiles_ahead)];
+  }
+
+  ATTENTILE_DEVICE void wait_empty(const WideCursor& at, int half) {
+    pipeline_.wait_empty(at.half(half));
+  }
+
+  // Arrives for each lane's copies, and for the warp's other writes.
+  ATTENTILE_DEVICE void fill(const WideCursor& at, int half) {
+    ptx::Mbarrier& full = pipeline_.full(at.half(half));
+    ptx::arrive_after_copies(full);
+    ptx::sync_warp();
+    if (ptx::elect_one()) ptx::mbarrier_arrive(full);
+  }
+
+  // Afterwards products may read the half. A loader could not fence what has yet to land.
+  ATTENTILE_DEVICE void wait_full(const WideCursor& at, int half, int tune) {
+    pipeline_.wait_full(at.half(half));
+    if (tune == 0) ptx::fence_async_proxy();
+  }
+
+  ATTENTILE_DEVICE void release(const WideCursor& at, int half) {
+    pipeline_.release(at.half(half));
+  }
+
+ private:
+  TileNote notes_[SparseCursor::kNotes];
+  tile::Pipeline<WideCursor::kHalves> pipeline_;
+};
+
+}  // namespace attentile::hopper
