@@ -1,6 +1,6 @@
-"""FlashMLA's dense decode and prefill functions.
+"""FlashMLA's decode and prefill functions, dense and sparse.
 
-Each returns (output, LSE), and the LSE of a row without keys is +inf.
+The LSE leaves out any sink, and is +inf for a row without keys.
 """
 
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import attentile
-from attentile import _arguments
+from attentile import _arguments, _sparse
 from attentile.compat._arguments import Length, check_rank, integer_vector, refuse
 from attentile.compat._lse import with_positive_infinity
 
@@ -18,14 +18,17 @@ __all__ = [
     "flash_attn_varlen_func",
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
+    "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
     "get_mla_metadata",
 ]
 
+_V4_KEY_BYTES = 584
+
 
 @dataclass
 class FlashMLASchedMeta:
-    """Keeps the schedule of the first decode call that gets it, for the later ones."""
+    """Keeps the schedule of the first dense decode call that gets it, for the later ones."""
 
     tile_scheduler_metadata: Tensor | None = None
 
@@ -57,32 +60,74 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attention of q [B, S, H, W] over k_cache [pages, page_size, Hk, W], without gradients.
 
-    The values are the cache's first `head_dim_v` channels. The LSE is [B, H, S].
+    The values are the cache's first `head_dim_v` channels. Returns the output and the LSE,
+    [B, H, S]. With `indices` [B, S, K], a query sees only those slots, of which the first
+    `topk_length[b]` count, and `is_fp8_kvcache` says that the cache has the 656-byte format.
     """
     refuse(
-        "sparse MLA", indices=indices, attn_sink=attn_sink, extra_k_cache=extra_k_cache,
-        extra_indices_in_kvcache=extra_indices_in_kvcache, topk_length=topk_length,
-        extra_topk_length=extra_topk_length,
+        "second cache", extra_k_cache=extra_k_cache,
+        extra_indices_in_kvcache=extra_indices_in_kvcache, extra_topk_length=extra_topk_length,
     )  # fmt: skip
-    if is_fp8_kvcache:
-        raise NotImplementedError(
-            "is_fp8_kvcache must be False: attentile has no sparse MLA, whose format that is"
-        )
     if num_splits is not None:
         raise ValueError("num_splits must be None, as get_mla_metadata returns it")
+    if not isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
+        raise TypeError(
+            f"tile_scheduler_metadata has type {type(tile_scheduler_metadata).__name__}; it must "
+            "be the FlashMLASchedMeta that get_mla_metadata returns"
+        )
     check_rank("q", q, q, "batch, tokens")
     check_rank("k_cache", k_cache, q, "pages, tokens")
+    if indices is not None:
+        if causal:
+            raise ValueError("causal must be False with indices, which say what each query sees")
+        _check_format(k_cache, bool(is_fp8_kvcache))
+        _check_value_dim("head_dim_v", head_dim_v)
+        return _attend_listed(q, k_cache, indices, softmax_scale, attn_sink, topk_length, out)[:2]
+    for name, value in (("attn_sink", attn_sink), ("topk_length", topk_length)):
+        if value is not None:
+            raise ValueError(f"{name} must be None without indices")
+    if is_fp8_kvcache:
+        raise NotImplementedError(
+            "is_fp8_kvcache must be False without indices: only sparse MLA reads that format"
+        )
     page_table = _arguments.tensor("block_table", block_table, q)
     lengths = integer_vector("cache_seqlens", cache_seqlens, len(q), q)
     schedule = _schedule(tile_scheduler_metadata, q, k_cache, lengths, head_dim_v, bool(causal))
-    out, lse = attentile.mla.decode(
+    result, lse = attentile.mla.decode(
         q, k_cache, value_dim=head_dim_v, page_table=page_table, seqlens_k=lengths,
-        scale=softmax_scale, causal=bool(causal), schedule=schedule, return_lse=True,
+        scale=softmax_scale, causal=bool(causal), schedule=schedule, return_lse=True, out=out,
     )  # fmt: skip
-    return out, with_positive_infinity(lse)
+    return result, with_positive_infinity(lse)
+
+
+@torch.no_grad()
+def flash_mla_sparse_fwd(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    sm_scale: float,
+    d_v: int = 512,
+    attn_sink: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Attention of q [T, H, W] over the rows of kv [N, 1, W] that indices [T, 1, K] names.
+
+    Returns the output, the largest logits and the LSE; the last two are [T, H]. No gradients flow.
+    """
+    check_rank("q", q, q, "tokens")
+    for name, x, axes in (("kv", kv, "keys, 1, width"), ("indices", indices, "tokens, 1, topk")):
+        if _arguments.tensor(name, x, q).dim() != 3 or x.shape[1] != 1:
+            raise ValueError(f"{name} has shape {list(x.shape)}; it must be [{axes}]")
+    _check_value_dim("d_v", d_v)
+    out, lse, max_logits = _attend_listed(
+        q, kv, indices[:, 0], sm_scale, attn_sink, topk_length, out
+    )
+    return out, max_logits, lse
 
 
 def flash_attn_varlen_func(
@@ -152,14 +197,41 @@ def flash_attn_varlen_kvpacked_func(
     )  # fmt: skip
 
 
+def _check_format(cache: Tensor, is_fp8: bool) -> None:
+    if is_fp8 != (cache.element_size() == 1):
+        raise ValueError(f"is_fp8_kvcache is {is_fp8}, but k_cache has dtype {cache.dtype}")
+    if is_fp8 and cache.shape[-1] == _V4_KEY_BYTES:
+        raise NotImplementedError(f"k_cache has the {_V4_KEY_BYTES}-byte format, which attentile lacks")
+
+
+def _check_value_dim(name: str, value: int) -> None:
+    if _arguments.integer(name, value) != _sparse.VALUE_DIM:
+        raise ValueError(f"{name} is {value}; with indices it must be {_sparse.VALUE_DIM}")
+
+
+def _attend_listed(
+    q: Tensor,
+    cache: Tensor,
+    indices: Tensor,
+    scale: float | None,
+    sinks: Tensor | None,
+    lengths: Tensor | None,
+    out: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    call = _sparse.make_call(
+        q, cache, indices, lengths=lengths, scale=scale, sinks=sinks, return_lse=True
+    )
+    return _sparse.run(call._replace(as_flash_mla=True), out)
+
+
 def _schedule(
-    metadata: object, q: Tensor, cache: Tensor, lengths: Tensor, value_dim: int, causal: bool
+    metadata: FlashMLASchedMeta,
+    q: Tensor,
+    cache: Tensor,
+    lengths: Tensor,
+    value_dim: int,
+    causal: bool,
 ) -> Tensor:
-    if not isinstance(metadata, FlashMLASchedMeta):
-        raise TypeError(
-            f"tile_scheduler_metadata has type {type(metadata).__name__}; it must be the "
-            "FlashMLASchedMeta that get_mla_metadata returns"
-        )
     batch, tokens, heads, width = q.shape
     if metadata.tile_scheduler_metadata is None:
         metadata.tile_scheduler_metadata = attentile.schedule(
