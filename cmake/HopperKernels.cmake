@@ -94,6 +94,7 @@ function(attentile_hopper_sources result extension)
   foreach(kernel hopper/schedule_kernel hopper/mask_summary_kernel hopper/backward_rows_kernel
                  hopper/optional_gradients_kernel hopper/line_schedule_kernel
                  hopper/merge_parts_kernel hopper/fp8_channels_kernel hopper/fp8_images_kernel
+                 hopper/sparse_merge_kernel
                  portable/append_kernel portable/convert_kernel portable/merge_kernel)
     if(extension STREQUAL "cu")
       list(APPEND units ${PROJECT_SOURCE_DIR}/src/${kernel}.cu)
@@ -104,7 +105,7 @@ function(attentile_hopper_sources result extension)
     endif()
   endforeach()
   foreach(host attention_plan backward_plan decode_plan forward_plan fp8_plan plan_parts tile_choice
-               widened_plan)
+               sparse_plan widened_plan)
     list(APPEND units ${hopper}/${host}.cpp)
   endforeach()
   set(${result} ${units} ${generated}/kernel_list_${extension}.cpp PARENT_SCOPE)

@@ -6,8 +6,9 @@ from torch import Tensor
 
 from attentile import _arguments, _attention, _shortcut
 from attentile._ops import Call
+from attentile._sparse import sparse_attention, sparse_workspace_bytes
 
-__all__ = ["decode", "workspace_bytes"]
+__all__ = ["decode", "sparse_attention", "sparse_workspace_bytes", "workspace_bytes"]
 
 
 def decode(

@@ -8,7 +8,9 @@
 
 #include "cpu/attention.h"
 #include "cpu/elementwise.h"
+#include "cpu/sparse.h"
 #include "hopper/attention.h"
+#include "hopper/sparse_params.h"
 #include "portable/elementwise.h"
 
 namespace attentile {
@@ -18,13 +20,14 @@ ATTENTILE_API extern const Planners kEmulatedHopperPlanners;
 
 namespace {
 
-constexpr Planners kCpuPlanners{cpu::plan_attention, cpu::plan_backward, cpu::plan_append,
-                                cpu::plan_merge, cpu::plan_fp8_attention};
+constexpr Planners kCpuPlanners{cpu::plan_attention,     cpu::plan_backward,
+                                cpu::plan_append,        cpu::plan_merge,
+                                cpu::plan_fp8_attention, cpu::plan_sparse_attention};
 
 #ifdef ATTENTILE_WITH_HOPPER
-constexpr Planners kHopperPlanners{hopper::plan_attention, hopper::plan_backward,
-                                   portable::plan_append, portable::plan_merge,
-                                   hopper::plan_fp8_attention};
+constexpr Planners kHopperPlanners{hopper::plan_attention,     hopper::plan_backward,
+                                   portable::plan_append,      portable::plan_merge,
+                                   hopper::plan_fp8_attention, hopper::plan_sparse_attention};
 constexpr const Planners* kHopper = &kHopperPlanners;
 #else
 constexpr const Planners* kHopper = nullptr;

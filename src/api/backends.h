@@ -7,6 +7,7 @@
 #include "core/fp8.h"
 #include "core/merge.h"
 #include "core/problem.h"
+#include "core/sparse.h"
 #include "core/status.h"
 
 namespace attentile {
@@ -17,6 +18,7 @@ struct Planners {
   AppendPlan::Planner* append_kv;
   MergePlan::Planner* merge_states;
   Fp8Planner* fp8_attention;
+  SparsePlan::Planner* sparse_attention;
 };
 
 struct Backend {

@@ -1,6 +1,6 @@
 target_sources(attentile PRIVATE attention.cpp backward.cpp instruction_sets.cpp key_split.cpp
   run.cpp)
-target_sources(attentile PRIVATE append.cpp fp8_attention.cpp merge.cpp quantise.cpp)
+target_sources(attentile PRIVATE append.cpp fp8_attention.cpp merge.cpp quantise.cpp sparse.cpp)
 
 # The kernels are compiled once for each instruction set, in a namespace of that name. They call
 # inline functions that all code shares, and of those the linker keeps the first copy that it meets.
@@ -8,7 +8,7 @@ target_sources(attentile PRIVATE append.cpp fp8_attention.cpp merge.cpp quantise
 # the oldest set to the newest: no caller gets a copy that needs more than the caller does.
 function(attentile_add_cpu_kernel name lanes)
   set(target attentile_cpu_${name})
-  add_library(${target} STATIC kernel.cpp backward_kernel.cpp fp8_kernel.cpp)
+  add_library(${target} STATIC kernel.cpp backward_kernel.cpp fp8_kernel.cpp sparse_kernel.cpp)
   target_include_directories(${target} PRIVATE ${PROJECT_SOURCE_DIR}/include ..)
   target_compile_definitions(${target} PRIVATE ATTENTILE_ISA=${name} ATTENTILE_LANES=${lanes})
   target_compile_options(${target} PRIVATE -ffp-contract=fast ${ARGN})

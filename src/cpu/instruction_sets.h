@@ -5,6 +5,7 @@
 #include "cpu/backward_kernel.h"
 #include "cpu/fp8_kernel.h"
 #include "cpu/kernel.h"
+#include "cpu/sparse.h"
 
 namespace attentile::cpu {
 
@@ -13,6 +14,7 @@ struct InstructionSet {
   Kernel* kernel;
   const BackwardKernels* backward;
   Fp8Kernel* fp8;
+  SparseKernel* sparse;
 };
 
 // The newest that the processor has, but none newer than the ATTENTILE_CPU_ISA variable names.

@@ -1,13 +1,14 @@
 // The library's one exported symbol: the Hopper back end, running on the emulator.
 #include "api/backends.h"
 #include "hopper/attention.h"
+#include "hopper/sparse_params.h"
 #include "portable/elementwise.h"
 
 namespace attentile {
 
 ATTENTILE_API extern const Planners kEmulatedHopperPlanners;
-const Planners kEmulatedHopperPlanners{hopper::plan_attention, hopper::plan_backward,
-                                       portable::plan_append, portable::plan_merge,
-                                       hopper::plan_fp8_attention};
+const Planners kEmulatedHopperPlanners{hopper::plan_attention,     hopper::plan_backward,
+                                       portable::plan_append,      portable::plan_merge,
+                                       hopper::plan_fp8_attention, hopper::plan_sparse_attention};
 
 }  // namespace attentile
