@@ -78,13 +78,15 @@ def test_one_graph_serves_other_lengths():
     assert_accurate(out, lse=lse, **problem)
 
 
-SPARSE = "indices attn_sink extra_k_cache extra_indices_in_kvcache topk_length extra_topk_length"
+SECOND_CACHE = ["extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"]
 
 
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
-        *[(name, torch.zeros(1), NotImplementedError) for name in SPARSE.split()],
+        *[(name, torch.zeros(1), NotImplementedError) for name in SECOND_CACHE],
+        ("attn_sink", torch.zeros(8), ValueError),
+        ("topk_length", torch.zeros(1), ValueError),
         ("is_fp8_kvcache", True, NotImplementedError),
         ("num_splits", torch.zeros(2), ValueError),
         ("tile_scheduler_metadata", torch.zeros(2), TypeError),
@@ -95,6 +97,13 @@ SPARSE = "indices attn_sink extra_k_cache extra_indices_in_kvcache topk_length e
 def test_decode_names_what_it_refuses(name, value, error):
     with pytest.raises(error, match=f"^{name} "):
         flash_mla.flash_mla_with_kvcache(**decode_call([5])[0] | {name: value})
+
+
+def test_decode_into_out():
+    arguments, problem = decode_call([5])
+    out = torch.empty_like(problem["q"][..., :512])
+    assert flash_mla.flash_mla_with_kvcache(**arguments, out=out)[0] is out
+    assert_accurate(out, **problem)
 
 
 @pytest.mark.parametrize("form", ["func", "kvpacked_func", "qkvpacked_func"])
