@@ -148,7 +148,7 @@ TEST_F(Wgmma, Bf16SharedATransposedB) {
 }
 TEST_F(Wgmma, Fp16SharedATransposedB) { expect_products<Fp16, A::kShared, B::kTransposed, 128>(); }
 TEST_F(Wgmma, Bf16BothTransposed) {
-  expect_products<Bf16, A::kTransposed, B::kTransposed, 32, 64, 128>();
+  expect_products<Bf16, A::kTransposed, B::kTransposed, 16, 32, 64, 128>();
 }
 TEST_F(Wgmma, Fp16BothTransposed) { expect_products<Fp16, A::kTransposed, B::kTransposed, 64>(); }
 TEST_F(Wgmma, Bf16RegisterATransposedB) {

@@ -79,7 +79,10 @@ SIGNATURES = {
         "q, k_cache, block_table, cache_seqlens, head_dim_v, tile_scheduler_metadata, "
         "num_splits=None, softmax_scale=None, causal=False, is_fp8_kvcache=False, indices=None, "
         "attn_sink=None, extra_k_cache=None, extra_indices_in_kvcache=None, topk_length=None, "
-        "extra_topk_length=None"
+        "extra_topk_length=None, out=None"
+    ),
+    flash_mla.flash_mla_sparse_fwd: (
+        "q, kv, indices, sm_scale, d_v=512, attn_sink=None, topk_length=None, out=None"
     ),
     flash_mla.flash_attn_varlen_func: f"q, k, v, {MLA_CU}, {MLA}",
     flash_mla.flash_attn_varlen_kvpacked_func: f"q, kv, {MLA_CU}, head_dim_qk, {MLA}",
