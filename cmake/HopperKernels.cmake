@@ -61,6 +61,16 @@ macro(fp8_kernel dots width rows keys q_stages kv_stages weights)
            "{${dtype}, ${width}, ${width}, ${rows}, ${keys}, true}, ${q_stages}, ${kv_stages}, ${repairs} == 1")
 endmacro()
 
+macro(sparse_kernel dtype heads cache emulated)
+  string(TOUPPER ATTENTILE_DTYPE_${dtype} dtype_value)
+  string(REPLACE same ATTENTILE_KEYS_PLAIN format ${cache})
+  string(REPLACE fp8 ATTENTILE_KEYS_656_BYTES format ${format})
+  if(extension STREQUAL "cu" OR "${emulated}")
+    add_unit(sparse Sparse sparse Sparse ${dtype}_h${heads}_${cache}
+             "${dtype_value}, ${format}, ${heads}")
+  endif()
+endmacro()
+
 macro(backward_kernel head value rows columns row_stages column_stages makes scores)
   string(TOLOWER ${makes} lower_makes)
   add_kernel_units(backward Backward ${head} ${value} ${rows} ${columns} ${scores}
@@ -84,7 +94,7 @@ function(attentile_hopper_sources result extension)
   foreach(kernel hopper/schedule_kernel hopper/mask_summary_kernel hopper/backward_rows_kernel
                  hopper/optional_gradients_kernel hopper/line_schedule_kernel
                  hopper/merge_parts_kernel hopper/fp8_channels_kernel hopper/fp8_images_kernel
-                 hopper/indexer_kernel hopper/topk_kernel
+                 hopper/indexer_kernel hopper/sparse_merge_kernel hopper/topk_kernel
                  portable/append_kernel portable/convert_kernel portable/merge_kernel
                  portable/prepare_query_kernel portable/write_cache_kernel)
     if(extension STREQUAL "cu")
@@ -96,7 +106,7 @@ function(attentile_hopper_sources result extension)
     endif()
   endforeach()
   foreach(host attention_plan backward_plan decode_plan forward_plan fp8_plan plan_parts tile_choice
-               indexer_plan widened_plan)
+               indexer_plan sparse_plan widened_plan)
     list(APPEND units ${hopper}/${host}.cpp)
   endforeach()
   set(${result} ${units} ${generated}/kernel_list_${extension}.cpp PARENT_SCOPE)

@@ -9,6 +9,7 @@
 #include "core/merge.h"
 #include "core/preparation.h"
 #include "core/problem.h"
+#include "core/sparse.h"
 #include "core/status.h"
 #include "core/topk.h"
 
@@ -24,6 +25,7 @@ struct Planners {
   WritePlan::Planner* write_cache;
   IndexerBackendPlan::Planner* indexer;
   TopkBackendPlan::Planner* topk;
+  SparsePlan::Planner* sparse_attention;
 };
 
 struct Backend {

@@ -6,6 +6,7 @@
 #include "cpu/fp8_kernel.h"
 #include "cpu/indexer_kernel.h"
 #include "cpu/kernel.h"
+#include "cpu/sparse.h"
 
 namespace attentile::cpu {
 
@@ -15,6 +16,7 @@ struct InstructionSet {
   const BackwardKernels* backward;
   Fp8Kernel* fp8;
   IndexerKernel* indexer;
+  SparseKernel* sparse;
 };
 
 // The newest that the processor has, but none newer than the ATTENTILE_CPU_ISA variable names.

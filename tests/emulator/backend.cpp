@@ -2,14 +2,16 @@
 #include "api/backends.h"
 #include "hopper/attention.h"
 #include "hopper/indexer_plan.h"
+#include "hopper/sparse_params.h"
 #include "portable/elementwise.h"
 
 namespace attentile {
 
 ATTENTILE_API extern const Planners kEmulatedHopperPlanners;
-const Planners kEmulatedHopperPlanners{
-    hopper::plan_attention,     hopper::plan_backward,      portable::plan_append,
-    portable::plan_merge,       hopper::plan_fp8_attention, portable::plan_prepare_query,
-    portable::plan_write_cache, hopper::plan_indexer,       hopper::plan_topk};
+const Planners kEmulatedHopperPlanners{hopper::plan_attention,     hopper::plan_backward,
+                                       portable::plan_append,      portable::plan_merge,
+                                       hopper::plan_fp8_attention, portable::plan_prepare_query,
+                                       portable::plan_write_cache, hopper::plan_indexer,
+                                       hopper::plan_topk,          hopper::plan_sparse_attention};
 
 }  // namespace attentile
