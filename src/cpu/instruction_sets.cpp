@@ -9,8 +9,8 @@ namespace {
 
 // Oldest first. A set that the processor lacks has no kernel.
 std::array<InstructionSet, 3> instruction_sets() {
-  InstructionSet with_avx2{"avx2", nullptr, nullptr, nullptr, nullptr};
-  InstructionSet with_avx512{"avx512", nullptr, nullptr, nullptr, nullptr};
+  InstructionSet with_avx2{"avx2", nullptr, nullptr, nullptr, nullptr, nullptr};
+  InstructionSet with_avx512{"avx512", nullptr, nullptr, nullptr, nullptr, nullptr};
 #ifdef ATTENTILE_WITH_X86_KERNELS
   // Every processor with AVX2 has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
