@@ -168,7 +168,7 @@ def test_generation_with_a_compiled_forward_and_a_static_cache(name):
     models.assert_match(first_logits)
 
 
-@pytest.mark.parametrize("option", [{"output_attentions": True}, {"indices": torch.zeros(1)}])
+@pytest.mark.parametrize("option", [{"output_attentions": True}, {"block_indices": torch.zeros(1)}])
 def test_unsupported_option_is_refused(option):
     models = decoder("smollm2")
     with pytest.raises(NotImplementedError, match=next(iter(option))):

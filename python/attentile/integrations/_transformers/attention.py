@@ -12,7 +12,7 @@ from attentile.integrations._transformers.packing import same_document
 
 # Ignoring any of these would change the result. Other extra arguments, such as `sliding_window`,
 # repeat what the mask says, and eager attention ignores them too.
-_UNSUPPORTED_TENSORS = ("indices", "block_indices", "head_mask")
+_UNSUPPORTED_TENSORS = ("block_indices", "head_mask")
 
 
 def attention_forward(
@@ -27,6 +27,7 @@ def attention_forward(
     softcap: float | None = None,
     s_aux: Tensor | None = None,
     position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
     in_fp8: bool = False,
     **extras: Any,
 ) -> tuple[Tensor, None]:
@@ -43,6 +44,8 @@ def attention_forward(
     options |= _given_packing(query, key, extras)
     if position_bias is not None:
         options["mask"] = _add_bias(options.get("mask"), position_bias)
+    if indices is not None:
+        options["mask"] = _restrict(options.get("mask"), _listed_keys(indices, query, key))
 
     q, k, v = (tensor.transpose(1, 2) for tensor in (query, key, value))
     if "cu_seqlens_q" in options and options.get("mask") is not None:
@@ -82,8 +85,27 @@ def _move_packing_into_mask(options: dict[str, Any], batch: int, length: int) ->
     """`attention` takes an explicit mask only for a batch that is not packed."""
     del options["max_seqlen_q"], options["max_seqlen_k"]
     visible = same_document(options.pop("cu_seqlens_q"), options.pop("cu_seqlens_k"), batch, length)
-    mask = options["mask"]
-    options["mask"] = mask & visible if mask.dtype == torch.bool else _add_bias(visible, mask)
+    options["mask"] = _restrict(options["mask"], visible)
+
+
+def _listed_keys(indices: Tensor, query: Tensor, key: Tensor) -> Tensor:
+    """The boolean [B, 1, Sq, Sk] mask of each query's list. An entry that is no key is skipped."""
+    batch, _, queries, _ = query.shape
+    keys = key.shape[2]
+    if indices.dim() != 3 or indices.shape[:2] != (batch, queries):
+        raise ValueError(
+            f"indices reached attentile with shape {tuple(indices.shape)}; "
+            "it takes [batch, queries, entries]"
+        )
+    columns = indices.long().masked_fill((indices < 0) | (indices >= keys), keys)
+    listed = indices.new_zeros((batch, queries, keys + 1), dtype=torch.bool)
+    return listed.scatter_(-1, columns, True)[:, None, :, :keys]
+
+
+def _restrict(mask: Tensor | None, visible: Tensor) -> Tensor:
+    if mask is None:
+        return visible
+    return mask & visible if mask.dtype == torch.bool else _add_bias(visible, mask)
 
 
 def _refuse_unsupported(extras: dict[str, Any]) -> None:
