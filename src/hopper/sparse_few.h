@@ -303,7 +303,7 @@ void sparse_few_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
   ptx::sync_block();
 
   if (warp < kWarpgroupWarps) {
-    load_listed_keys<Config, SparseFormat::kScaleCount>(params, shared.ring, shared.hand_over, warp);
+    load_listed_keys<Config, 8>(params, shared.ring, shared.hand_over, warp);
   } else {
     FewHeadsConsumer<Config>(params, shared, warp - kWarpgroupWarps).run();
   }

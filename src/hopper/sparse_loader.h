@@ -121,9 +121,10 @@ class PlainLoader : SparseLoader<Element> {
   uintptr_t sources_[kFours];
 };
 
-// The 656-byte format's codes wait in registers, kGroupsAhead groups of 128 channels before their
-// turn, so shared memory is written once. A lane has 16 codes of every 64, in two rows.
-template <int kGroupsAhead, int kVariant>
+// The 656-byte format's codes wait in registers, so shared memory is written once. A piece is 128
+// channels, and so one scale, of eight rows; a lane has 16 codes of every 64. Each piece is
+// requested kPiecesAhead before its turn.
+template <int kPiecesAhead, int kVariant>
 class QuantisedLoader : SparseLoader<Bf16> {
  public:
   using SparseLoader::SparseLoader;
@@ -132,41 +133,42 @@ class QuantisedLoader : SparseLoader<Bf16> {
     prefetch();
     bool has_tile = find_sources(take_keys(0));
     ATTENTILE_UNROLL
-    for (int group = 0; group < kGroupsAhead; ++group) request(group);
+    for (int piece = 0; piece < kPiecesAhead; ++piece) request(piece);
     for (; has_tile; at_.advance()) {
       ATTENTILE_UNROLL
-      for (int group = 0; group < kGroups; ++group) {
-        const int later = (group + kGroupsAhead) % kGroups;
-        if (later == kGroups / 2) prefetch();
-        if (group % 2 == 0) hand_over_.wait_empty(at_, group / 2);
-        if (group == 0) copy_rope();
-        widen(group);
+      for (int piece = 0; piece < kPieces; ++piece) {
+        const int later = (piece + kPiecesAhead) % kPieces;
+        if (later == 3) prefetch();
+        if (piece % kHalfPieces == 0) hand_over_.wait_empty(at_, piece / kHalfPieces);
+        if (piece == 0) copy_rope();
+        const float owed = widen(piece);
         if (later == 0) has_tile = find_sources(take_keys(1));
         request(later);
-        if (group % 2 == 1) hand_over_.fill(at_, group / 2);
+        settle(piece, owed);  // last, since ptxas lets loads sink as far as the next branch
+        if ((piece + 1) % kHalfPieces == 0) hand_over_.fill(at_, piece / kHalfPieces);
       }
     }
   }
 
  private:
-  static constexpr int kGroups = SparseFormat::kScaleCount;
-  static constexpr int kRows = kWarpKeys / 8;
-  static_assert(kGroups % kGroupsAhead == 0);
+  static constexpr int kRows = kWarpKeys / 8;  // of a lane
+  static constexpr int kPieces = kRows * SparseFormat::kScaleCount;
+  static constexpr int kHalfPieces = kPieces / 2;
 
-  struct Group {
+  struct Piece {
     tile::Chunk codes[2];
     float scale;
   };
 
   // Too few loads fit the registers to cover the latency of memory.
   ATTENTILE_DEVICE void prefetch() const {
-    if ((kGroupsAhead == 2 ? 2 - kVariant : params_.tune_prefetch) == 1) {  // TUNE
+    if ((kPiecesAhead == 3 ? 2 - kVariant : params_.tune_prefetch) == 1) {  // TUNE
       const uintptr_t key = row_key(walk_.upcoming_key(), ptx::lane_index() / 2);
       const uintptr_t first = key + opaque(ptx::lane_index() % 2 * 384);
       ATTENTILE_UNROLL
       for (int line = 0; line < 3; ++line) ptx::prefetch_line_if(key != 0, first + 128 * line);
     }
-    if ((kGroupsAhead == 2 ? 2 - kVariant : params_.tune_prefetch) != 2) return;  // TUNE
+    if ((kPiecesAhead == 3 ? 2 - kVariant : params_.tune_prefetch) != 2) return;  // TUNE
     const uintptr_t key = walk_.upcoming_key();
     const bool is_own = ptx::lane_index() / kWarpKeys == (warp_ & 1);
     ptx::prefetch_if(is_own && key != 0, key, SparseFormat::kTokenBytes, params_.key_eviction);
@@ -191,54 +193,51 @@ class QuantisedLoader : SparseLoader<Bf16> {
     }
   }
 
-  ATTENTILE_DEVICE void request(int group) {
-    const uint32_t own_bytes = opaque(16 * tile::lane_in_quad());
-    ATTENTILE_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      Group& target = waiting_[group % kGroupsAhead][i];
-      const bool exists = sources_[i] != 0;
-      const uintptr_t codes = sources_[i] + own_bytes + group * kScaleGroupChannels;
-      target.scale = ptx::load_or(0.0F, exists, sources_[i] + SparseFormat::kScalesAt + 4 * group,
-                                  params_.key_eviction);
-      ptx::load_if(exists, target.codes[0].words, codes, params_.key_eviction);
-      ptx::load_if(exists, target.codes[1].words, codes + tile::kPanelColumns,
-                   params_.key_eviction);
-    }
+  ATTENTILE_DEVICE void request(int piece) {
+    const uintptr_t key = sources_[piece % kRows];
+    const int group = piece / kRows;
+    const uintptr_t codes = key + opaque(16 * tile::lane_in_quad()) + group * kScaleGroupChannels;
+    Piece& target = waiting_[piece];
+    target.scale = ptx::load_or(0.0F, key != 0, key + SparseFormat::kScalesAt + 4 * group,
+                                params_.key_eviction);
+    ptx::load_if(key != 0, target.codes[0].words, codes, params_.key_eviction);
+    ptx::load_if(key != 0, target.codes[1].words, codes + tile::kPanelColumns,
+                 params_.key_eviction);
   }
 
-  // Neighbouring rows have opposite parities in the swizzle, so the stores meet no bank twice.
-  ATTENTILE_DEVICE void widen(int group) const {
+  // A lane's four chunks of a piece. Neighbouring rows have opposite parities in the swizzle, so a
+  // store meets no bank twice.
+  ATTENTILE_DEVICE tile::Chunk& target(int lane, int piece, int chunk) const {
+    const int panel = piece % kHalfPieces / kRows * 2 + chunk / 2;
+    tile::Chunk* const first = latent_chunk(piece / kHalfPieces, lane / 4, lane % 4 * 2 + chunk % 2);
+    return first[piece % kRows * kEightRows + panel * kPanel];
+  }
+
+  // Gives the factor that the lane's chunks are still owed.
+  ATTENTILE_DEVICE float widen(int piece) const {
     const int lane = ptx::lane_index();
-    tile::Chunk* const even = latent_chunk(group / 2, lane / 4, lane % 4 * 2);
-    tile::Chunk* const odd = latent_chunk(group / 2, lane / 4, lane % 4 * 2 + 1);
-    const auto target = [&](int i, int chunk) -> tile::Chunk& {
-      const int panel = group % 2 * 2 + chunk / 2;
-      return (chunk % 2 == 0 ? even : odd)[i * kEightRows + panel * kPanel];
-    };
-    float owed[kRows];
+    tile::ScaledWidener widener(waiting_[piece].scale);
     ATTENTILE_UNROLL
-    for (int i = 0; i < kRows; ++i) {
-      const Group& source = waiting_[group % kGroupsAhead][i];
-      tile::ScaledWidener widener(source.scale);
-      ATTENTILE_UNROLL
-      for (int chunk = 0; chunk < 4; ++chunk) {
-        const uint32_t* codes = source.codes[chunk / 2].words + chunk % 2 * 2;
-        target(i, chunk) = widener.widen(codes[0], codes[1]);
-      }
-      owed[i] = widener.owed_factor();
+    for (int chunk = 0; chunk < 4; ++chunk) {
+      const uint32_t* codes = waiting_[piece].codes[chunk / 2].words + chunk % 2 * 2;
+      target(lane, piece, chunk) = widener.widen(codes[0], codes[1]);
     }
-    if (!ptx::any_lane(owed[0] != 1 || owed[1] != 1)) return;
+    return widener.owed_factor();
+  }
+
+  ATTENTILE_DEVICE void settle(int piece, float owed) const {
+    if (!ptx::any_lane(owed != 1)) return;
     ATTENTILE_NO_UNROLL
-    for (int chunk = 0; chunk < 4 * kRows; ++chunk) {
-      tile::multiply(target(chunk / 4, chunk % 4), chunk < 4 ? owed[0] : owed[1]);
+    for (int chunk = 0; chunk < 4; ++chunk) {
+      tile::multiply(target(ptx::lane_index(), piece, chunk), owed);
     }
   }
 
   uintptr_t sources_[kRows];
-  Group waiting_[kGroupsAhead][kRows];
+  Piece waiting_[kPieces];
 };
 
-template <class Config, int kGroupsAhead>
+template <class Config, int kPiecesAhead>
 ATTENTILE_DEVICE void load_listed_keys(const SparseParams& params,
                                        SparseRing<typename Config::Element>& ring,
                                        SparseHandOver& hand_over, int warp) {
@@ -246,7 +245,7 @@ ATTENTILE_DEVICE void load_listed_keys(const SparseParams& params,
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if constexpr (Config::kQuantised) {
-    QuantisedLoader<kGroupsAhead, Config::kVariant>(params, ring, hand_over, warp).run();
+    QuantisedLoader<kPiecesAhead, Config::kVariant>(params, ring, hand_over, warp).run();
   } else {
     PlainLoader<typename Config::Element>(params, ring, hand_over, warp).run();
   }

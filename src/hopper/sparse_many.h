@@ -310,7 +310,7 @@ void sparse_many_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
 
   if (warp < 4) {
     ptx::shrink_registers<kLoaderRegisters>();
-    load_listed_keys<Config, 2>(params, shared.ring, shared.hand_over, warp);
+    load_listed_keys<Config, 3>(params, shared.ring, shared.hand_over, warp);
   } else if (warp < 8) {
     if constexpr (!Config::kQuantised) ptx::grow_registers<152>();
     ManyHeadsScorer<Config>(params, shared, warp - 4).run();

@@ -26,7 +26,7 @@ ATTENTILE_DEVICE void load_if(bool exists, uint32_t (&words)[4], uintptr_t globa
   words[0] = words[1] = words[2] = words[3] = 0;
   asm volatile(
       "{ .reg .pred p; setp.ne.b32 p, %4, 0;\n"
-      "@p ld.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%5], %6; }"
+      "@p ld.relaxed.cta.global.L2::cache_hint.v4.b32 {%0, %1, %2, %3}, [%5], %6; }"
       : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
       : "r"(static_cast<int>(exists)), "l"(global), "l"(static_cast<uint64_t>(eviction))
       : "memory");
@@ -36,7 +36,7 @@ template <class Word>
 ATTENTILE_DEVICE Word load_or(Word otherwise, bool exists, uintptr_t global, Eviction eviction) {
   auto bits = std::bit_cast<uint32_t>(otherwise);
   asm volatile(
-      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.global.L2::cache_hint.b32 %0, [%2], %3; }"
+      "{ .reg .pred p; setp.ne.b32 p, %1, 0; @p ld.relaxed.cta.global.L2::cache_hint.b32 %0, [%2], %3; }"
       : "+r"(bits)
       : "r"(static_cast<int>(exists)), "l"(global), "l"(static_cast<uint64_t>(eviction))
       : "memory");
