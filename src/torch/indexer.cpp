@@ -143,7 +143,7 @@ void describe_unpaged_keys(const Arguments& arguments, Problem& problem) {
   check_shape("k_scale", *arguments.k_scale, "[keys]", std::array{problem.k_tokens});
 }
 
-void describe_paged_keys(const Arguments& arguments, Problem& problem) {
+void describe_paged_keys(const Arguments& arguments, const Tensor& table, Problem& problem) {
   const Tensor& k = arguments.k;
   check_dtype("k", k, std::array{ScalarType::Byte, ScalarType::Char, kE4m3});
   const bool has_rank = k.dim() == 3 || (k.dim() == 4 && k.size(2) == 1);
@@ -158,8 +158,8 @@ void describe_paged_keys(const Arguments& arguments, Problem& problem) {
   if (arguments.k_scale) reject("k_scale was given with page_table; a cache holds its own scales");
   problem.pages = k.size(0);
   problem.page_size = k.size(1);
-  check_device("page_table", *arguments.page_table, problem.device);
-  problem.k_tokens = check_page_table(*arguments.page_table, problem.batch, problem.page_size);
+  check_device("page_table", table, problem.device);
+  problem.k_tokens = check_page_table(table, problem.batch, problem.page_size);
 }
 
 Problem describe_problem(const Arguments& arguments) {
@@ -168,7 +168,11 @@ Problem describe_problem(const Arguments& arguments) {
   problem.device = arguments.q.device();
   describe_queries(arguments, problem);
   check_device("k", arguments.k, problem.device);
-  (arguments.page_table ? describe_paged_keys : describe_unpaged_keys)(arguments, problem);
+  if (arguments.page_table) {
+    describe_paged_keys(arguments, *arguments.page_table, problem);
+  } else {
+    describe_unpaged_keys(arguments, problem);
+  }
   const Sizes rows = row_axes(arguments);
   check_lengths("starts", arguments.starts, "one for each token", rows, problem.device, "q");
   check_lengths("ends", arguments.ends, "one for each token", rows, problem.device, "q");
@@ -201,15 +205,15 @@ attentile_indexer_tensors add_inputs(const Arguments& arguments, Inputs& inputs)
   const RowFormat codes{kE4m3, kChannels, kAlignment};
   tensors.q = inputs.add_input(Operand(arguments.q), codes);
   tensors.weights = add_rows(inputs, arguments.weights);
-  if (arguments.page_table) {
-    tensors.k = {inputs.keep(Operand(arguments.k)).data, {arguments.k.stride(0), 0, 0}};
-    tensors.page_table = inputs.add_indices(arguments.page_table);
-  } else {
+  if (arguments.k_scale) {
     tensors.k = inputs.add_input(Operand(arguments.k), codes);
     tensors.k.strides = row_strides(tensors.k.strides);
     const RowFormat scales{ScalarType::Float, arguments.k.size(0), kAlignment};
     tensors.k_scale =
         static_cast<const float*>(inputs.add_input(Operand(*arguments.k_scale), scales).data);
+  } else {
+    tensors.k = {inputs.keep(Operand(arguments.k)).data, {arguments.k.stride(0), 0, 0}};
+    tensors.page_table = inputs.add_indices(arguments.page_table);
   }
   tensors.starts = add_bounds(inputs, arguments.starts);
   tensors.ends = add_bounds(inputs, arguments.ends);

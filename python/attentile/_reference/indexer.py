@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 # Hopper's tensor cores keep 13 fraction bits of each term of an FP8 sum, after aligning it to the
-# largest, and a dot product takes four such sums. Over all heads that stays under this share of
-# the logit that the terms' magnitudes would give.
+# largest. Errors of either sign meet, so on random inputs a logit's stays under this share of the
+# logit that the terms' magnitudes would give.
 _TRUNCATION = 2.0**-12
 
 
