@@ -58,6 +58,13 @@ def fresh_compiler():
         yield
 
 
+@pytest.fixture
+def short_turns(monkeypatch):
+    """For the benchmark's timers."""
+    monkeypatch.setattr("attentile._bench.timing._WARM_UP_SECONDS", 1e-3)
+    monkeypatch.setattr("attentile._bench.timing._TIMED_SECONDS", 1e-3)
+
+
 @pytest.fixture(autouse=True)
 def seeded_and_error_free(request):
     harness.seed_everything(request.node.name)

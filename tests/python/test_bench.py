@@ -10,6 +10,7 @@ import torch
 
 import attentile
 from attentile._bench import ceilings, contenders, fp8_contenders, runner, timing
+from attentile._bench.catalogue import Unimplemented, all_rows, select_rows
 from attentile._bench.checks import check_decode, check_fp8_output, check_gradients, check_output
 from attentile._bench.decode_contenders import DECODE_PEERS, OUR_DECODE_CONTENDERS
 from attentile._bench.fp8_contenders import FP8_PEERS
@@ -18,13 +19,7 @@ from attentile._bench.inputs import make_input_sets, page_table, prequantised
 from attentile._bench.results import Result, load, save
 from attentile._bench.runner import run_workload
 from attentile._bench.targets import add_target
-from attentile._bench.workloads import (
-    DecodeWorkload,
-    Unimplemented,
-    Workload,
-    all_rows,
-    select_rows,
-)
+from attentile._bench.workloads import DecodeWorkload, Workload
 from attentile._cli import main
 from attentile._library import selected_backend, selected_device
 from attentile.compat import flash_attn_3
@@ -36,12 +31,6 @@ SHAPES = {
     "packed": {"lengths": (3, 230, 20), "packed": True, "causal": True},
 }
 needs_cpu_backend = pytest.mark.skipif(selected_backend() != "cpu", reason="cpu-* rows are FP32")
-
-
-@pytest.fixture
-def short_turns(monkeypatch):
-    monkeypatch.setattr(timing, "_WARM_UP_SECONDS", 1e-3)
-    monkeypatch.setattr(timing, "_TIMED_SECONDS", 1e-3)
 
 
 def small(name, **changes):
@@ -382,7 +371,7 @@ def test_fp8_peers_get_their_layout_mask_and_scales(short_turns, monkeypatch):
         return attentile.attention(q, k, v, causal=causal, window=window_size, **scales)
 
     package = SimpleNamespace(sageattn=sageattn, flash_attn_func=flash_attn_func)
-    monkeypatch.setattr(fp8_contenders, "_gpu_package", lambda workload, name: package)
+    monkeypatch.setattr(fp8_contenders, "gpu_package", lambda device, name: package)
     result = run_workload(small("causal", fp8=True), FP8_PEERS, rounds=1)
     assert result.failures == {}
     assert set(result.us) == {*OUR_FP8_NAMES, "sdpa", "sage2", "fa3-fp8-prequantised"}

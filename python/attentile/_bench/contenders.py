@@ -33,6 +33,11 @@ def real_package(name: str) -> Any:
     return None if module.__name__.startswith("attentile.") else module
 
 
+def gpu_package(device: str, name: str) -> Any:
+    """As `real_package`, for a peer that serves only a GPU's rows."""
+    return real_package(name) if device == "cuda" else None
+
+
 def attentile_options(workload: Workload) -> dict[str, Any]:
     return {"causal": workload.causal, "window": workload.window, **_packing(workload)}
 

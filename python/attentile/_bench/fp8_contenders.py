@@ -1,7 +1,6 @@
 """The contenders of the fp8 rows. Their calls take BF16, or E4M3 if they are prequantised."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from attentile._bench.contenders import (
     Contender,
     attentile_options,
     flash_package_call,
-    real_package,
+    gpu_package,
 )
 from attentile._bench.inputs import FP8_SCALE
 from attentile._bench.results import FA3_PREQUANTISED, OURS, OURS_PREQUANTISED, SIXTEEN_BIT_SUFFIX
@@ -35,20 +34,16 @@ def _ours_prequantised(workload: Workload) -> Call:
 
 
 def _fa3_prequantised(workload: Workload) -> Call | None:
-    if not (package := _gpu_package(workload, "flash_attn_interface")):
+    if not (package := gpu_package(workload.device, "flash_attn_interface")):
         return None
     scale = _scale(workload)
     return flash_package_call(workload, package, q_descale=scale, k_descale=scale, v_descale=scale)
 
 
 def _sage(workload: Workload) -> Call | None:
-    if not (package := _gpu_package(workload, "sageattention")):
+    if not (package := gpu_package(workload.device, "sageattention")):
         return None
     return partial(package.sageattn, tensor_layout="NHD", is_causal=workload.causal)
-
-
-def _gpu_package(workload: Workload, name: str) -> Any:
-    return real_package(name) if workload.device == "cuda" else None
 
 
 def _scale(workload: Workload) -> Tensor:

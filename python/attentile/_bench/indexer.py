@@ -1,15 +1,24 @@
 """The benchmark's indexer rows, which run from FP8 queries to indices."""
 
-import importlib
-from collections.abc import Callable, Iterator
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import dataclass
-from types import ModuleType
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attentile import _indexer
+from attentile._bench.contenders import gpu_package
+from attentile._bench.operator_rows import Call, Peer, normal, shuffled_pages, spread
+from attentile._bench.results import (
+    DEEPGEMM_LOGITS_ONLY,
+    LOGITS_ONLY_SUFFIX,
+    OURS,
+    OURS_LOGITS_ONLY,
+)
 from attentile._reference import cache_formats
 from attentile._reference import indexer as reference
 
@@ -24,8 +33,6 @@ class Inputs(NamedTuple):
     k: Tensor
     weights: Tensor
     options: dict[str, Any]
-    # What DeepGEMM needs besides, made outside the timed call.
-    peer_options: dict[str, Tensor]
 
 
 class _Sample(NamedTuple):
@@ -36,46 +43,42 @@ class _Sample(NamedTuple):
     scales: Tensor
 
 
-Contenders = dict[str, Callable[[Inputs], Any]]
+def _quantised(generator: torch.Generator, *shape: int) -> tuple[Tensor, Tensor]:
+    return cache_formats.quantise(normal(generator, *shape, dtype=torch.float32))
 
 
-def _deep_gemm() -> ModuleType | None:
-    try:
-        module = importlib.import_module("deep_gemm")
-    except ImportError:
-        return None
-    return None if module.__name__.startswith("attentile") else module
-
-
-@dataclass(frozen=True)
-class _Row:
+@dataclass(frozen=True, kw_only=True)
+class _Row(ABC):
     id: str
     device: str
     s: int
     hq: int
     d: int
     topk: int
+    family: str = "v32"
 
-    def contenders(self) -> Contenders:
-        found: Contenders = {
-            "attentile": lambda x: _indexer.select(x.q, x.k, x.weights, self.topk, **x.options),
-            "attentile-logits-only": lambda x: _indexer.logits(
+    fp8 = True
+
+    def contenders(self) -> dict[str, Call]:
+        return {
+            OURS: lambda x: _indexer.select(x.q, x.k, x.weights, self.topk, **x.options),
+            OURS_LOGITS_ONLY: lambda x: _indexer.logits(
                 x.q, x.k, x.weights, fill=False, **x.options
             ),
         }
-        if self.device != "cpu" and (peer := _deep_gemm()) is not None:
-            found["deepgemm+torch.topk"] = lambda x: (
-                self._peer_logits(peer, x, masked=True).topk(self.topk, sorted=False).indices
-            )
-            found["deepgemm-logits-only"] = lambda x: self._peer_logits(peer, x, masked=False)
-        return found
+
+    def peers(self) -> dict[str, Peer]:
+        return {
+            "deepgemm+torch.topk": partial(self._deep_gemm, selects=True),
+            DEEPGEMM_LOGITS_ONLY: partial(self._deep_gemm, selects=False),
+        }
 
     def check(self, name: str, inputs: Inputs, result: Tensor) -> None:
         q, weights = inputs.q.flatten(0, -3), inputs.weights.flatten(0, -2)
         for row, codes, scales in self._samples(inputs):
             operands = (q[row, None], codes, scales, weights[row, None])
             actual = result.flatten(0, -2)[row]
-            if name.endswith("logits-only"):
+            if name.endswith(LOGITS_ONLY_SUFFIX):
                 seen = actual[None, : len(codes)]
                 reference.assert_logits_close(seen, *operands, torch.ones_like(seen).bool())
             else:
@@ -94,25 +97,24 @@ class _Row:
         ):
             raise AssertionError(f"row {row} does not list its {count} best keys")
 
-    def _normal(self, generator: torch.Generator, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=self.device)
-
     def _queries(self, generator: torch.Generator, *rows: int) -> tuple[Tensor, Tensor]:
-        q, scales = cache_formats.quantise(self._normal(generator, *rows, self.hq, self.d))
-        return q, self._normal(generator, *rows, self.hq) * scales
+        q, scales = _quantised(generator, *rows, self.hq, self.d)
+        return q, normal(generator, *rows, self.hq, dtype=torch.float32) * scales
 
-    def _samples(self, inputs: Inputs) -> Iterator[_Sample]:
-        raise NotImplementedError
+    def _deep_gemm(self, *, selects: bool) -> Call | None:
+        if not (package := gpu_package(self.device, "deep_gemm")):
+            return None
+        logits = self._peer_logits(package, masked=selects)
+        return (lambda x: logits(x).topk(self.topk, sorted=False).indices) if selects else logits
 
-    def _peer_logits(self, peer: ModuleType, inputs: Inputs, *, masked: bool) -> Any:
-        raise NotImplementedError
+    @abstractmethod
+    def _samples(self, inputs: Inputs) -> Iterator[_Sample]: ...
+
+    @abstractmethod
+    def _peer_logits(self, package: Any, *, masked: bool) -> Call: ...
 
 
-def _spread(rows: int) -> list[int]:
-    return sorted({(rows - 1) * sample // (_SAMPLES - 1) for sample in range(_SAMPLES)})
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class IndexerPrefill(_Row):
     """The last `sq` of one sequence's `s` tokens."""
 
@@ -124,28 +126,33 @@ class IndexerPrefill(_Row):
         return 2 * pairs * self.hq * self.d
 
     @property
+    def input_bytes(self) -> int:
+        return (self.sq * self.hq + self.s) * (self.d + 4)
+
+    @property
     def traffic_bytes(self) -> int:
-        return (self.sq * self.hq + self.s) * (self.d + 4) + 4 * self.sq * self.topk
+        return self.input_bytes + 4 * self.sq * self.topk
 
     def make_inputs(self, generator: torch.Generator) -> Inputs:
         q, weights = self._queries(generator, self.sq)
-        k, k_scale = cache_formats.quantise(self._normal(generator, self.s, self.d))
+        k, k_scale = _quantised(generator, self.s, self.d)
         ends = torch.arange(self.s - self.sq, self.s, dtype=torch.int32, device=self.device) + 1
         options = {"k_scale": k_scale, "starts": torch.zeros_like(ends), "ends": ends}
-        return Inputs(q, k, weights, options, {})
+        return Inputs(q, k, weights, options)
 
     def _samples(self, inputs: Inputs) -> Iterator[_Sample]:
-        for row in _spread(self.sq):
+        for row in spread(self.sq, _SAMPLES):
             end = self.s - self.sq + row + 1
             yield _Sample(row, inputs.k[:end], inputs.options["k_scale"][:end])
 
-    def _peer_logits(self, peer: ModuleType, inputs: Inputs, *, masked: bool) -> Any:
-        q, k, weights, options, _ = inputs
-        keys = (k, options["k_scale"])
-        return peer.fp8_mqa_logits(q, keys, weights, options["starts"], options["ends"], masked)
+    def _peer_logits(self, package: Any, *, masked: bool) -> Call:
+        return lambda x: package.fp8_mqa_logits(
+            x.q, (x.k, x.options["k_scale"]), x.weights, x.options["starts"], x.options["ends"],
+            masked,
+        )  # fmt: skip
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class IndexerDecode(_Row):
     """One token of each of `b` sequences, over `s` keys in shuffled pages."""
 
@@ -156,34 +163,33 @@ class IndexerDecode(_Row):
         return 2 * self.b * self.s * self.hq * self.d
 
     @property
+    def input_bytes(self) -> int:
+        return self.b * (self.hq + self.s) * (self.d + 4)
+
+    @property
     def traffic_bytes(self) -> int:
-        return self.b * ((self.hq + self.s) * (self.d + 4) + 4 * self.topk)
+        return self.input_bytes + 4 * self.b * self.topk
 
     def make_inputs(self, generator: torch.Generator) -> Inputs:
         q, weights = self._queries(generator, self.b, 1)
-        pages = self.b * -(-self.s // _PAGE_SIZE)
-        keys = self._normal(generator, pages, _PAGE_SIZE, self.d)
-        cache = cache_formats.pack_index(*cache_formats.quantise(keys))[:, :, None]
-        table = torch.randperm(pages, generator=generator, device=self.device).int()
-        seqlens_k = torch.full((self.b,), self.s, dtype=torch.int32, device=self.device)
-        peer_options = {}
-        if self.device != "cpu" and (peer := _deep_gemm()) is not None:
-            peer_options["schedule"] = peer.get_paged_mqa_logits_metadata(
-                seqlens_k[:, None], _PAGE_SIZE, peer.get_num_sms()
-            )
-        options = {"page_table": table.view(self.b, -1), "seqlens_k": seqlens_k}
-        return Inputs(q, cache, weights, options, peer_options)
+        table = shuffled_pages(generator, self.b, math.ceil(self.s / _PAGE_SIZE))
+        cache = cache_formats.pack_index(*_quantised(generator, table.numel(), _PAGE_SIZE, self.d))
+        options = {"page_table": table, "seqlens_k": self._lengths()}
+        return Inputs(q, cache[:, :, None], weights, options)
+
+    def _lengths(self) -> Tensor:
+        return torch.full((self.b,), self.s, dtype=torch.int32, device=self.device)
 
     def _samples(self, inputs: Inputs) -> Iterator[_Sample]:
-        for row in _spread(self.b):
+        for row in spread(self.b, _SAMPLES):
             pages = inputs.k[inputs.options["page_table"][row].long()]
             codes, scales = (x.flatten(0, 1)[: self.s] for x in cache_formats.unpack_index(pages))
             yield _Sample(row, codes, scales)
 
-    def _peer_logits(self, peer: ModuleType, inputs: Inputs, *, masked: bool) -> Any:
+    def _peer_logits(self, package: Any, *, masked: bool) -> Call:
         """Every row is full, so none needs a mask."""
-        q, cache, weights, options, peer_options = inputs
-        return peer.fp8_paged_mqa_logits(
-            q, cache, weights.flatten(0, 1), options["seqlens_k"][:, None], options["page_table"],
-            peer_options["schedule"], self.s,
-        )  # fmt: skip
+        lengths = self._lengths()[:, None]
+        schedule = package.get_paged_mqa_logits_metadata(lengths, _PAGE_SIZE, package.get_num_sms())
+        return lambda x: package.fp8_paged_mqa_logits(
+            x.q, x.k, x.weights.flatten(0, 1), lengths, x.options["page_table"], schedule, self.s
+        )

@@ -25,9 +25,13 @@ class Inputs(NamedTuple):
     v: Tensor
 
 
+def input_set_count(device: str, input_bytes: int) -> int:
+    return _GPU_WORKING_SET_BYTES // input_bytes + 1 if device == "cuda" else 1
+
+
 def make_input_sets(workload: AnyWorkload) -> list[Inputs]:
     generator = torch.Generator(workload.device).manual_seed(0)
-    count = _GPU_WORKING_SET_BYTES // workload.input_bytes + 1 if workload.device == "cuda" else 1
+    count = input_set_count(workload.device, workload.input_bytes)
     if isinstance(workload, DecodeWorkload):
         return [_decode_inputs(workload, generator) for _ in range(count)]
     return [_dense_inputs(workload, generator) for _ in range(count)]

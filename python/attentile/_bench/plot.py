@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from attentile._bench.results import (
+    COUNTERPARTS,
     OURS,
-    OURS_PREQUANTISED,
     Result,
     by_section,
     contender_names,
@@ -86,7 +86,7 @@ def _label(result: Result, name: str) -> str:
     if name in result.recorded_us:
         return f"{prefix}recorded earlier"
     parts = [result.rate(name) or f"{result.us[name]:.1f} µs"]
-    if is_ours(name) and name != OURS_PREQUANTISED and (speedup := result.speedup(name)):
+    if is_ours(name) and name not in COUNTERPARTS and (speedup := result.speedup(name)):
         parts.insert(0, f"{speedup:.2f}×")
     if memory := result.extra_memory(name):
         parts.append(f"+{memory}")

@@ -11,12 +11,14 @@ OURS = "attentile"
 # These contenders are shown, but are never the best peer.
 DETERMINISTIC_SUFFIX = "-deterministic"
 INVARIANT_SUFFIX = "-invariant"
+LOGITS_ONLY_SUFFIX = "-logits-only"
 PREALLOCATED_SUFFIX = "-preallocated"
 PREQUANTISED_SUFFIX = "-prequantised"
 SIXTEEN_BIT_SUFFIX = "-16bit"
 _VARIANT_SUFFIXES = (
     DETERMINISTIC_SUFFIX,
     INVARIANT_SUFFIX,
+    LOGITS_ONLY_SUFFIX,
     PREALLOCATED_SUFFIX,
     PREQUANTISED_SUFFIX,
     SIXTEEN_BIT_SUFFIX,
@@ -24,6 +26,10 @@ _VARIANT_SUFFIXES = (
 # These two skip the quantisation, so they are set against each other alone.
 OURS_PREQUANTISED = OURS + PREQUANTISED_SUFFIX
 FA3_PREQUANTISED = "fa3-fp8" + PREQUANTISED_SUFFIX
+# So are these two, which skip the top-k.
+OURS_LOGITS_ONLY = OURS + LOGITS_ONLY_SUFFIX
+DEEPGEMM_LOGITS_ONLY = "deepgemm" + LOGITS_ONLY_SUFFIX
+COUNTERPARTS = {OURS_PREQUANTISED: FA3_PREQUANTISED, OURS_LOGITS_ONLY: DEEPGEMM_LOGITS_ONLY}
 
 # A row with fewer FLOPs a byte than this is bound by memory, and bandwidth describes it better.
 _MEMORY_BOUND_INTENSITY = 150
@@ -44,6 +50,7 @@ class Result:
     failures: dict[str, str] = field(default_factory=dict)
     decode: bool = False
     fp8: bool = False
+    operator_family: str = ""
     # The device's ceilings, as measured in the same run. A GPU's fp8 rows have the FP8 product.
     read_gb_per_s: float | None = None
     product_tflop_per_s: float | None = None
@@ -56,6 +63,8 @@ class Result:
 
     @property
     def family(self) -> str:
+        if self.operator_family:
+            return self.operator_family
         if self.fp8:
             return "fp8"
         if self.decode:
@@ -99,8 +108,8 @@ class Result:
         return self.flops / self.us[name] / 1e6
 
     def speedup(self, name: str) -> float | None:
-        """The best peer's time, or for FP8 inputs FlashAttention-3's, over a contender's."""
-        us = self.all_us.get(FA3_PREQUANTISED) if name == OURS_PREQUANTISED else self.best_peer_us
+        """The best peer's time, or that of the contender's counterpart, over the contender's."""
+        us = self.all_us.get(COUNTERPARTS[name]) if name in COUNTERPARTS else self.best_peer_us
         return us / self.us[name] if us and name in self.us else None
 
     def extra_memory(self, name: str) -> str:
@@ -108,10 +117,10 @@ class Result:
 
     def rate(self, name: str) -> str:
         """A contender's throughput, in the unit that suits the row."""
-        if not self.flops or name not in self.us:
+        if not (self.flops or self.bytes) or name not in self.us:
             return ""
         teraflops = self.tflop_per_s(name)
-        if self.memory_bound and (self.decode or teraflops >= 10):
+        if self.memory_bound and (self.decode or self.operator_family or teraflops >= 10):
             return f"{self.gb_per_s(name):.0f} GB/s"
         return f"{teraflops:.0f} TFLOP/s" if teraflops >= 10 else f"{teraflops * 1e3:.0f} GFLOP/s"
 

@@ -49,15 +49,25 @@ def run_workload(
         decode=isinstance(workload, DecodeWorkload),
         fp8=workload.family == "fp8",
     )
+    add_times(result, partial(_checked_timers, workload, peers, result, on_step), rounds, on_step)
+    return result
+
+
+def add_times(
+    result: Result,
+    make_timers: Callable[[], Mapping[str, Timer]],
+    rounds: int,
+    on_step: Callable[[str], None],
+) -> None:
+    """Gives `result` its times, and the target that they are set against."""
     try:
-        timers = _checked_timers(workload, peers, result, on_step)
+        timers = make_timers()
         on_step("timing")
         seconds = median_seconds(timers, rounds)
         result.us = {name: round(value * 1e6, 2) for name, value in seconds.items()}
     except Exception as error:  # Whatever one row raises, the others still run.
         result.failures.setdefault(OURS, f"The whole row stopped on {summary(error)}")
     add_target(result)
-    return result
 
 
 def hardware_name(device: str) -> str:

@@ -1,9 +1,7 @@
 """The benchmark's rows of sparse MLA."""
 
-import functools
-import importlib
 import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +9,9 @@ import torch
 from torch import Tensor
 
 from attentile import mla
+from attentile._bench.contenders import gpu_package
+from attentile._bench.operator_rows import Call, Peer, normal, shuffled_pages, spread
+from attentile._bench.results import OURS
 from attentile._reference.cache_formats import SPARSE_TOKEN_BYTES, pack_sparse
 from attentile._reference.sparse import assert_sparse_accurate
 
@@ -28,28 +29,11 @@ class Inputs(NamedTuple):
     q: Tensor
     cache: Tensor
     indices: Tensor
-    padded_q: Tensor | None  # for FlashMLA
-
-
-Contenders = dict[str, Callable[[Inputs], Any]]
-
-
-@functools.cache
-def _flash_mla() -> Any:
-    """The real package, and not our drop-in under its name."""
-    try:
-        module = importlib.import_module("flash_mla")
-    except ImportError:
-        return None
-    return None if module.__name__.startswith("attentile") else module
-
-
-def _attend(inputs: Inputs) -> Any:
-    return mla.sparse_attention(inputs.q, inputs.cache, inputs.indices, scale=_SCALE)
+    padded_q: Tensor  # for FlashMLA
 
 
 @dataclass(frozen=True, kw_only=True)
-class _SparseRow:
+class _SparseRow(ABC):
     id: str
     sq: int
     s: int
@@ -57,22 +41,35 @@ class _SparseRow:
     d: int
     topk: int
     device: str
+    family: str = "v32"
+
+    fp8 = False
+
+    def contenders(self) -> dict[str, Call]:
+        return {OURS: lambda x: mla.sparse_attention(x.q, x.cache, x.indices, scale=_SCALE)}
+
+    def peers(self) -> dict[str, Peer]:
+        def flash_mla() -> Call | None:
+            package = gpu_package(self.device, "flash_mla")
+            return self._flash_mla(package) if package else None
+
+        return {"flashmla": flash_mla}
 
     def check(self, name: str, inputs: Inputs, result: Tensor) -> None:
         q, indices = inputs.q.flatten(0, -3), inputs.indices.flatten(0, -2)
-        tokens = torch.linspace(0, len(q) - 1, _CHECKED_TOKENS, device=self.device).long()
+        tokens = spread(len(q), _CHECKED_TOKENS)
         out = result.flatten(0, -3)[tokens, : self.hq]
         assert_sparse_accurate(out, q[tokens], inputs.cache, indices[tokens], scale=_SCALE)
 
     def _flops(self, tokens: int) -> int:
         return 2 * tokens * self.hq * self.topk * (self.d + _VALUE_DIM)
 
-    def _token_bytes(self) -> int:
-        """Of a token's queries, output and list."""
-        return 2 * self.hq * (self.d + _VALUE_DIM) + 4 * self.topk
+    def _query_bytes(self, tokens: int) -> int:
+        """With their lists."""
+        return tokens * (2 * self.hq * self.d + 4 * self.topk)
 
-    def _normal(self, generator: torch.Generator, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=generator, device=self.device, dtype=torch.bfloat16)
+    def _output_bytes(self, tokens: int) -> int:
+        return tokens * 2 * self.hq * _VALUE_DIM
 
     def _uniform(self, generator: torch.Generator, *shape: int) -> Tensor:
         return torch.rand(shape, generator=generator, device=self.device)
@@ -81,13 +78,13 @@ class _SparseRow:
         """Each without repeats, and in no order."""
         return self._uniform(generator, tokens, self.s).topk(self.topk).indices
 
-    def _has_flash_mla(self) -> bool:
-        return self.device != "cpu" and _flash_mla() is not None
-
     def _inputs(self, q: Tensor, cache: Tensor, indices: Tensor) -> Inputs:
-        padding = (0, 0, 0, -self.hq % _FLASH_MLA_HEADS)
-        padded_q = torch.nn.functional.pad(q, padding) if self._has_flash_mla() else None
+        missing_heads = -self.hq % _FLASH_MLA_HEADS
+        padded_q = torch.nn.functional.pad(q, (0, 0, 0, missing_heads)) if missing_heads else q
         return Inputs(q, cache, indices.int(), padded_q)
+
+    @abstractmethod
+    def _flash_mla(self, package: Any) -> Call: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,23 +98,24 @@ class SparsePrefill(_SparseRow):
         return self._flops(self.sq)
 
     @property
+    def input_bytes(self) -> int:
+        return self._query_bytes(self.sq) + 2 * self.d * min(self.s, self.sq * self.topk)
+
+    @property
     def traffic_bytes(self) -> int:
-        return self.sq * self._token_bytes() + 2 * self.d * min(self.s, self.sq * self.topk)
+        return self.input_bytes + self._output_bytes(self.sq)
 
     def make_inputs(self, generator: torch.Generator) -> Inputs:
         lists = self._drifting_lists if self.overlap else self._random_lists
         return self._inputs(
-            self._normal(generator, self.sq, self.hq, self.d),
-            self._normal(generator, self.s, 1, self.d),
+            normal(generator, self.sq, self.hq, self.d),
+            normal(generator, self.s, 1, self.d),
             lists(generator, self.sq),
         )
 
-    def contenders(self) -> Contenders:
-        def flash_mla(inputs: Inputs) -> Any:
-            arguments = inputs.padded_q, inputs.cache, inputs.indices[:, None], _SCALE
-            return _flash_mla().flash_mla_sparse_fwd(*arguments)[0]
-
-        return {"attentile": _attend} | ({"flashmla": flash_mla} if self._has_flash_mla() else {})
+    def _flash_mla(self, package: Any) -> Call:
+        attend = package.flash_mla_sparse_fwd
+        return lambda x: attend(x.padded_q, x.cache, x.indices[:, None], _SCALE)[0]
 
     def _drifting_lists(self, generator: torch.Generator, tokens: int) -> Tensor:
         """From one token to the next, a key keeps its score with the chance `overlap`."""
@@ -139,32 +137,30 @@ class SparseDecode(_SparseRow):
         return self._flops(self.b * self.sq)
 
     @property
+    def input_bytes(self) -> int:
+        tokens = self.b * self.sq
+        return self._query_bytes(tokens) + tokens * self.topk * SPARSE_TOKEN_BYTES
+
+    @property
     def traffic_bytes(self) -> int:
-        return self.b * self.sq * (self._token_bytes() + self.topk * SPARSE_TOKEN_BYTES)
+        return self.input_bytes + self._output_bytes(self.b * self.sq)
 
     def make_inputs(self, generator: torch.Generator) -> Inputs:
-        pages = self.b * math.ceil(self.s / _PAGE_SIZE)
-        slots = pages * _PAGE_SIZE
-        keys = pack_sparse(self._normal(generator, min(slots, _DISTINCT_KEYS), self.d))
+        table = shuffled_pages(generator, self.b, math.ceil(self.s / _PAGE_SIZE))
+        slots = table.numel() * _PAGE_SIZE
+        keys = pack_sparse(normal(generator, min(slots, _DISTINCT_KEYS), self.d))
         cache = keys.repeat(math.ceil(slots / len(keys)), 1)[:slots]
-        table = torch.randperm(pages, generator=generator, device=self.device).view(self.b, -1)
         positions = self._random_lists(generator, self.b * self.sq).view(self.b, -1)
         indices = table.gather(1, positions // _PAGE_SIZE) * _PAGE_SIZE + positions % _PAGE_SIZE
         return self._inputs(
-            self._normal(generator, self.b, self.sq, self.hq, self.d),
-            cache.view(pages, _PAGE_SIZE, 1, -1),
+            normal(generator, self.b, self.sq, self.hq, self.d),
+            cache.view(table.numel(), _PAGE_SIZE, 1, -1),
             indices.view(self.b, self.sq, self.topk),
         )
 
-    def contenders(self) -> Contenders:
-        if not self._has_flash_mla():
-            return {"attentile": _attend}
-        metadata, _ = _flash_mla().get_mla_metadata()
-
-        def flash_mla(inputs: Inputs) -> Any:
-            return _flash_mla().flash_mla_with_kvcache(
-                inputs.padded_q, inputs.cache, None, None, _VALUE_DIM, metadata,
-                softmax_scale=_SCALE, is_fp8_kvcache=True, indices=inputs.indices,
-            )[0]  # fmt: skip
-
-        return {"attentile": _attend, "flashmla": flash_mla}
+    def _flash_mla(self, package: Any) -> Call:
+        metadata, _ = package.get_mla_metadata()  # The first call, which is the check's, fills it.
+        return lambda x: package.flash_mla_with_kvcache(
+            x.padded_q, x.cache, None, None, _VALUE_DIM, metadata,
+            softmax_scale=_SCALE, is_fp8_kvcache=True, indices=x.indices,
+        )[0]  # fmt: skip

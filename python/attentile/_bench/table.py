@@ -9,6 +9,7 @@ from attentile._bench.results import (
     CEILING_SHARE,
     FA3_PREQUANTISED,
     INVARIANT_SUFFIX,
+    LOGITS_ONLY_SUFFIX,
     OURS,
     OURS_PREQUANTISED,
     PREALLOCATED_SUFFIX,
@@ -17,8 +18,9 @@ from attentile._bench.results import (
     contender_names,
     hardware_names,
     is_ours,
+    is_variant,
 )
-from attentile._bench.workloads import BACKWARD_SUFFIX, HOST_SUFFIX
+from attentile._bench.workloads import BACKWARD_SUFFIX, HOST_SUFFIX, OPERATOR_FAMILIES
 
 
 def results_tables(results: Sequence[Result]) -> list[Table]:
@@ -28,6 +30,7 @@ def results_tables(results: Sequence[Result]) -> list[Table]:
         "decode": _decode_table,
         "fp8": _fp8_table,
         "host": _host_table,
+        **dict.fromkeys(OPERATOR_FAMILIES, _operator_table),
     }
     return [makers[section](group) for section, group in by_section(results).items()]
 
@@ -110,6 +113,30 @@ def _fp8_table(results: Sequence[Result]) -> Table:
         for name in sorted(contender_names([result]), key=lambda name: name in pair):
             ours = (_speedup(result, name), _target(result, name)) if is_ours(name) else ()
             table.add_row(f"  {name}", _time(result, name), _rates(result, name)[1], *ours)
+    return table
+
+
+def _operator_table(results: Sequence[Result]) -> Table:
+    """Each contender has a line, and those that do part of the job come last."""
+    caption = _notes(results)
+    if any(name.endswith(LOGITS_ONLY_SUFFIX) for name in contender_names(results)):
+        caption = f"The *{LOGITS_ONLY_SUFFIX} are set against each other alone.\n{caption}"
+    table = Table(
+        title=f"The {results[0].family} operators on {hardware_names(results)}",
+        caption=caption,
+        caption_justify="left",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=0,
+    )
+    table.add_column("row and contender", overflow="fold")
+    for heading in ("µs", "GB/s\n(of read)", "TFLOP/s\n(of product)", "speed-up", "target"):
+        table.add_column(heading, justify="right", overflow="fold")
+    for result in results:
+        table.add_row(f"[bold]{result.id}")
+        for name in sorted(contender_names([result]), key=is_variant):
+            ours = (_speedup(result, name), _target(result, name)) if is_ours(name) else ()
+            table.add_row(f"  {name}", _time(result, name), *_rates(result, name), *ours)
     return table
 
 

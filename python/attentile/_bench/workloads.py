@@ -1,19 +1,12 @@
-"""The benchmark's rows: their shapes, their cost, and their selection by name."""
+"""The benchmark's rows of dense attention: their shapes and their cost."""
 
-import json
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
-from importlib.resources import files
-from typing import Any
+from dataclasses import dataclass
 
 BACKWARD_SUFFIX = "/backward"
 HOST_SUFFIX = "/host"
-FAMILIES = ("forward", "backward", "decode", "fp8")
-
-_FILES = {"cuda": "workloads.json", "cpu": "cpu_workloads.json"}
-_MLA_SHAPE = {"hk": 1, "d": 576, "dv": 512, "page": 64}
+OPERATOR_FAMILIES = ("v32",)
+FAMILIES = ("forward", "backward", "decode", "fp8", *OPERATOR_FAMILIES)
 
 
 @dataclass(frozen=True)
@@ -125,79 +118,4 @@ class DecodeWorkload:
         return len(self.lengths) * self.queries * self.heads * channels * self._element_bytes
 
 
-@dataclass(frozen=True)
-class Unimplemented:
-    """A row whose operator the library does not have yet."""
-
-    id: str
-    device: str
-
-
 AnyWorkload = Workload | DecodeWorkload
-Row = AnyWorkload | Unimplemented
-
-
-def all_rows() -> list[Row]:
-    return [
-        row
-        for device, name in _FILES.items()
-        for entry in json.loads(files("attentile._bench").joinpath(name).read_text())
-        for row in _parse(entry, device)
-    ]
-
-
-def select_rows(patterns: Sequence[str]) -> list[Row]:
-    """The rows whose ids match any of the shell-style patterns, in the files' order."""
-    rows = all_rows()
-    for pattern in patterns:
-        if not any(fnmatchcase(row.id, pattern) for row in rows):
-            known = ", ".join(row.id for row in rows if isinstance(row, AnyWorkload))
-            raise ValueError(f"--rows got {pattern!r}, which matches no row; it takes {known}")
-    return [row for row in rows if any(fnmatchcase(row.id, pattern) for pattern in patterns)]
-
-
-def _parse(entry: dict[str, Any], device: str) -> Iterator[Row]:
-    row: Row
-    if entry["op"] in ("dense", "varlen", "fp8"):
-        packed = entry["op"] == "varlen"
-        row = Workload(
-            id=entry["id"],
-            device=device,
-            lengths=tuple(entry["lengths"] if packed else [entry["s"]] * entry["b"]),
-            packed=packed,
-            heads=entry["hq"],
-            kv_heads=entry["hk"],
-            head_dim=entry["d"],
-            value_dim=entry.get("dv", entry["d"]),
-            causal=entry["causal"],
-            visible_keys=entry.get("window"),
-            fp8=entry["op"] == "fp8",
-        )
-    elif entry["op"] in ("decode", "mla_decode"):
-        row = _parse_decode(entry, device)
-    else:
-        row = Unimplemented(entry["id"], device)
-    yield row
-    if isinstance(row, DecodeWorkload) and entry.get("host"):
-        yield replace(row, id=row.id + HOST_SUFFIX, host=True)
-    if entry.get("backward"):
-        row = replace(row, id=row.id + BACKWARD_SUFFIX)
-        yield replace(row, backward=True) if isinstance(row, Workload) else row
-
-
-def _parse_decode(entry: dict[str, Any], device: str) -> DecodeWorkload:
-    latent = entry["op"] == "mla_decode"
-    shape = _MLA_SHAPE if latent else entry
-    return DecodeWorkload(
-        id=entry["id"],
-        device=device,
-        lengths=(entry.get("first_s", entry["s"]), *[entry["s"]] * (entry["b"] - 1)),
-        queries=entry["sq"],
-        heads=entry["hq"],
-        kv_heads=shape["hk"],
-        head_dim=shape["d"],
-        value_dim=shape.get("dv", shape["d"]),
-        page_size=shape["page"],
-        fp8=entry.get("fp8", False),
-        latent=latent,
-    )

@@ -1,7 +1,7 @@
 """Time attentile beside its peers."""
 
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,21 +10,16 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
+from attentile._bench.catalogue import Implemented, Row, Unimplemented, all_rows, select_rows
 from attentile._bench.ceilings import measure_ceilings
 from attentile._bench.contenders import PEERS, Contender
 from attentile._bench.decode_contenders import DECODE_PEERS
 from attentile._bench.fp8_contenders import FP8_PEERS
+from attentile._bench.operator_runner import run_operator
 from attentile._bench.results import Result, is_ours, load, save
 from attentile._bench.runner import run_workload, summary
 from attentile._bench.table import results_tables
-from attentile._bench.workloads import (
-    FAMILIES,
-    HOST_SUFFIX,
-    AnyWorkload,
-    Row,
-    all_rows,
-    select_rows,
-)
+from attentile._bench.workloads import FAMILIES, HOST_SUFFIX, AnyWorkload
 from attentile._cli.arguments import output_path, positive
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
@@ -34,7 +29,11 @@ _PEERS: dict[str, Mapping[str, Contender[Any]]] = {
     "decode": DECODE_PEERS,
     "fp8": FP8_PEERS,
 }
-_PEER_NAMES = sorted({name for peers in _PEERS.values() for name in peers})
+_PEER_NAMES = sorted(
+    {name for peers in _PEERS.values() for name in peers}.union(
+        *(row.peers() for row in all_rows() if not isinstance(row, AnyWorkload | Unimplemented))
+    )
+)
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -70,7 +69,7 @@ def run(arguments: Namespace, console: Console) -> int:
         arguments.usage_error(str(error))
 
     if family := arguments.family:
-        rows = [row for row in rows if isinstance(row, AnyWorkload) and row.family == family]
+        rows = [row for row in rows if not isinstance(row, Unimplemented) and row.family == family]
         results = [result for result in results if result.family == family]
     if not arguments.from_json:
         results = _measure(_runnable(rows, console), peers, arguments, console)
@@ -92,7 +91,7 @@ def run(arguments: Namespace, console: Console) -> int:
 
 
 def _measure(
-    workloads: Sequence[AnyWorkload],
+    workloads: Sequence[Implemented],
     peers: Sequence[str],
     arguments: Namespace,
     console: Console,
@@ -102,7 +101,7 @@ def _measure(
     kinds = {
         _ceiling_kind(row)
         for row in workloads
-        if row.family in ("decode", "fp8") and not row.id.endswith(HOST_SUFFIX)
+        if row.family not in ("forward", "backward") and not row.id.endswith(HOST_SUFFIX)
     }
     ceilings = {kind: _ceilings(*kind, arguments.rounds, console) for kind in kinds}
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
@@ -110,11 +109,8 @@ def _measure(
         task = progress.add_task("", total=len(workloads), step="")
         for workload in workloads:
             progress.update(task, description=workload.id)
-            result = run_workload(
-                workload,
-                _peers_for(workload, peers),
-                arguments.rounds,
-                lambda step: progress.update(task, step=step),
+            result = _run_row(
+                workload, peers, arguments.rounds, lambda step: progress.update(task, step=step)
             )
             if measured := ceilings.get(_ceiling_kind(workload)):
                 result.read_gb_per_s, result.product_tflop_per_s = measured
@@ -126,9 +122,10 @@ def _measure(
     return results
 
 
-def _ceiling_kind(workload: AnyWorkload) -> tuple[str, bool]:
+def _ceiling_kind(row: Implemented) -> tuple[str, bool]:
     """The device, and whether its product is in FP8, which a CPU only imitates."""
-    return workload.device, workload.family == "fp8" and workload.device == "cuda"
+    fp8 = row.family == "fp8" if isinstance(row, AnyWorkload) else row.fp8
+    return row.device, fp8 and row.device == "cuda"
 
 
 def _ceilings(device: str, fp8: bool, rounds: int, console: Console) -> tuple[float, float] | None:
@@ -139,9 +136,13 @@ def _ceilings(device: str, fp8: bool, rounds: int, console: Console) -> tuple[fl
         return None
 
 
-def _peers_for(workload: AnyWorkload, names: Sequence[str]) -> dict[str, Contender[Any]]:
-    peers = _PEERS[workload.family]
-    return {name: peers[name] for name in names if name in peers}
+def _run_row(
+    row: Implemented, names: Sequence[str], rounds: int, on_step: Callable[[str], None]
+) -> Result:
+    if not isinstance(row, AnyWorkload):
+        return run_operator(row, names, rounds, on_step)
+    peers = {name: _PEERS[row.family][name] for name in names if name in _PEERS[row.family]}
+    return run_workload(row, peers, rounds, on_step)
 
 
 def _log(result: Result, console: Console) -> None:
@@ -152,9 +153,9 @@ def _log(result: Result, console: Console) -> None:
         console.print(f"{result.id}: {name} failed. {reason}", style="red", markup=False)
 
 
-def _runnable(rows: Sequence[Row], console: Console) -> list[AnyWorkload]:
+def _runnable(rows: Sequence[Row], console: Console) -> list[Implemented]:
     """The rows that can run here. The others are counted, with the reason."""
-    workloads = [row for row in rows if isinstance(row, AnyWorkload)]
+    workloads = [row for row in rows if not isinstance(row, Unimplemented)]
     runnable = [row for row in workloads if row.device == "cpu" or torch.cuda.is_available()]
     left_out = {
         "attentile lacks the operator": len(rows) - len(workloads),

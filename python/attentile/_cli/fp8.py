@@ -7,11 +7,12 @@ from pathlib import Path
 from rich.console import Console
 
 from attentile import _library
+from attentile._bench.catalogue import select_rows
 from attentile._bench.fp8_inputs import KINDS, load_layers, random_inputs
 from attentile._bench.fp8_parts import TIMED_ROWS, Measurements
 from attentile._bench.fp8_report import Report, as_json, as_markdown
 from attentile._bench.runner import hardware_name
-from attentile._bench.workloads import Workload, select_rows
+from attentile._bench.workloads import Workload
 from attentile._cli.arguments import output_path, positive
 
 _CPU_QUERIES = 1024

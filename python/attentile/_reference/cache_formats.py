@@ -24,8 +24,10 @@ def quantise(x: Tensor, *, power_of_two: bool = True) -> tuple[Tensor, Tensor]:
     inverse_of_448 = torch.tensor(1 / 448, dtype=torch.float32)
     if power_of_two:
         least = largest.clamp(min=1e-4) * inverse_of_448
-        fraction, _ = torch.frexp(least)
-        scales = torch.where(fraction == 0.5, least, least / fraction)
+        fraction, exponent = torch.frexp(least)
+        # From its bits, since torch.compile's division on a GPU is not exact.
+        above = ((exponent + 127) << 23).view(torch.float32)
+        scales = torch.where(fraction == 0.5, least, above)
     else:
         scales = (largest * inverse_of_448).clamp(min=_FLOAT32.tiny)
     return to_e4m3(x / scales[..., None]), scales

@@ -1,0 +1,113 @@
+"""Reads the benchmark's rows from their JSON files, and selects them by name."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from importlib.resources import files
+from typing import Any
+
+from attentile._bench.indexer import IndexerDecode, IndexerPrefill
+from attentile._bench.operator_rows import OperatorRow
+from attentile._bench.prepare_query import PrepareQuery
+from attentile._bench.sparse_rows import SparseDecode, SparsePrefill
+from attentile._bench.workloads import (
+    BACKWARD_SUFFIX,
+    HOST_SUFFIX,
+    AnyWorkload,
+    DecodeWorkload,
+    Workload,
+)
+
+_FILES = {"cuda": "workloads.json", "cpu": "cpu_workloads.json"}
+_MLA_SHAPE = {"hk": 1, "d": 576, "dv": 512, "page": 64}
+# An entry that names its family is an operator row, whose fields are the entry's.
+_OPERATORS: dict[str, Callable[..., OperatorRow]] = {
+    "prepare_query": PrepareQuery,
+    "indexer_prefill": IndexerPrefill,
+    "indexer_decode": IndexerDecode,
+    "sparse_prefill": SparsePrefill,
+    "sparse_decode": SparseDecode,
+}
+
+
+@dataclass(frozen=True)
+class Unimplemented:
+    """A row whose operator the library does not have yet."""
+
+    id: str
+    device: str
+
+
+Implemented = AnyWorkload | OperatorRow
+Row = Implemented | Unimplemented
+
+
+def all_rows() -> list[Row]:
+    return [
+        row
+        for device, name in _FILES.items()
+        for entry in json.loads(files("attentile._bench").joinpath(name).read_text())
+        for row in _parse(entry, device)
+    ]
+
+
+def select_rows(patterns: Sequence[str]) -> list[Row]:
+    """The rows whose ids match any of the shell-style patterns, in the files' order."""
+    rows = all_rows()
+    for pattern in patterns:
+        if not any(fnmatchcase(row.id, pattern) for row in rows):
+            known = ", ".join(row.id for row in rows if not isinstance(row, Unimplemented))
+            raise ValueError(f"--rows got {pattern!r}, which matches no row; it takes {known}")
+    return [row for row in rows if any(fnmatchcase(row.id, pattern) for pattern in patterns)]
+
+
+def _parse(entry: dict[str, Any], device: str) -> Iterator[Row]:
+    if "family" in entry:
+        fields = {key: value for key, value in entry.items() if key != "op"}
+        yield _OPERATORS[entry["op"]](device=device, **fields)
+        return
+    row: AnyWorkload | Unimplemented
+    if entry["op"] in ("dense", "varlen", "fp8"):
+        packed = entry["op"] == "varlen"
+        row = Workload(
+            id=entry["id"],
+            device=device,
+            lengths=tuple(entry["lengths"] if packed else [entry["s"]] * entry["b"]),
+            packed=packed,
+            heads=entry["hq"],
+            kv_heads=entry["hk"],
+            head_dim=entry["d"],
+            value_dim=entry.get("dv", entry["d"]),
+            causal=entry["causal"],
+            visible_keys=entry.get("window"),
+            fp8=entry["op"] == "fp8",
+        )
+    elif entry["op"] in ("decode", "mla_decode"):
+        row = _parse_decode(entry, device)
+    else:
+        row = Unimplemented(entry["id"], device)
+    yield row
+    if isinstance(row, DecodeWorkload) and entry.get("host"):
+        yield replace(row, id=row.id + HOST_SUFFIX, host=True)
+    if entry.get("backward"):
+        row = replace(row, id=row.id + BACKWARD_SUFFIX)
+        yield replace(row, backward=True) if isinstance(row, Workload) else row
+
+
+def _parse_decode(entry: dict[str, Any], device: str) -> DecodeWorkload:
+    latent = entry["op"] == "mla_decode"
+    shape = _MLA_SHAPE if latent else entry
+    return DecodeWorkload(
+        id=entry["id"],
+        device=device,
+        lengths=(entry.get("first_s", entry["s"]), *[entry["s"]] * (entry["b"] - 1)),
+        queries=entry["sq"],
+        heads=entry["hq"],
+        kv_heads=shape["hk"],
+        head_dim=shape["d"],
+        value_dim=shape.get("dv", shape["d"]),
+        page_size=shape["page"],
+        fp8=entry.get("fp8", False),
+        latent=latent,
+    )
