@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 import attentile
 import harness
 from attentile import _library
+from sparse_inputs import kernel  # noqa: F401 (a fixture)
 
 # Shrinking can take minutes, so the GPU reports a failing example as it found it.
 settings.register_profile(

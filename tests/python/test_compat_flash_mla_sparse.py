@@ -8,7 +8,7 @@ import torch
 from attentile._reference.sparse import assert_sparse_accurate, largest_logits
 from attentile.compat import flash_mla
 from harness import lengths, randn
-from sparse_inputs import kernel, problem  # noqa: F401
+from sparse_inputs import problem
 
 
 def assert_as_flash_mla(out, lse, inputs, *, sinks, **options):
@@ -46,7 +46,9 @@ def test_an_infinite_sink_leaves_the_lse_alone():
     q, kv, indices = problem((1,), 9, 2, width=512, pool=(5, 1))
     sinks = torch.tensor([math.inf, -math.inf], device=q.device)
     given = torch.empty_like(q)
-    out, _, lse = flash_mla.flash_mla_sparse_fwd(q, kv, indices[:, None], 0.1, 512, sinks, out=given)
+    out, _, lse = flash_mla.flash_mla_sparse_fwd(
+        q, kv, indices[:, None], 0.1, 512, sinks, out=given
+    )
     plain_out, _, plain_lse = flash_mla.flash_mla_sparse_fwd(q, kv, indices[:, None], 0.1)
     assert out is given and lse.equal(plain_lse)
     assert not out[:, 0].any() and out[:, 1].equal(plain_out[:, 1])

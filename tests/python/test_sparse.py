@@ -9,7 +9,7 @@ from attentile import _sparse
 from attentile._reference.cache_formats import pack_sparse, unpack_sparse
 from attentile._reference.sparse import assert_sparse_accurate
 from harness import DEVICE, ON_GPU, Guarded, assert_same, coin, gpu_only, lengths, randn
-from sparse_inputs import check, kernel, problem, run, stored  # noqa: F401
+from sparse_inputs import check, problem, run, stored
 
 INT32 = torch.iinfo(torch.int32)
 each_way = pytest.mark.parametrize("num_splits", [1, 3], ids=["whole", "split"])
@@ -184,9 +184,10 @@ def test_with_num_splits_a_token_depends_on_no_other(num_splits):
 
 
 @pytest.mark.parametrize(
-    "empty", [{"tokens": (0,)}, {"tokens": (0, 2)}, {"heads": 0}, {"entries": 0}, {"pool": (0, 16)}],
+    "empty",
+    [{"tokens": (0,)}, {"tokens": (0, 2)}, {"heads": 0}, {"entries": 0}, {"pool": (0, 16)}],
     ids=str,
-)  # fmt: skip
+)
 def test_empty_problems(empty):
     q, cache, indices = problem(**empty)
     out, lse = run(q, cache, indices)

@@ -201,7 +201,9 @@ def _check_format(cache: Tensor, is_fp8: bool) -> None:
     if is_fp8 != (cache.element_size() == 1):
         raise ValueError(f"is_fp8_kvcache is {is_fp8}, but k_cache has dtype {cache.dtype}")
     if is_fp8 and cache.shape[-1] == _V4_KEY_BYTES:
-        raise NotImplementedError(f"k_cache has the {_V4_KEY_BYTES}-byte format, which attentile lacks")
+        raise NotImplementedError(
+            f"k_cache has the {_V4_KEY_BYTES}-byte format, which attentile lacks"
+        )
 
 
 def _check_value_dim(name: str, value: int) -> None:
