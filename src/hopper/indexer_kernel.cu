@@ -180,9 +180,9 @@ class Consumer {
         for (int row = first_row; row < end_row; row += kWarpgroupRows) {
           const float* scales = &shared_.scales[at.stage()][row + tile::thread_row(0)];
           const float own_scales[kThreadRows]{scales[0], scales[8]};
-          if (params_.tune & 1) turns.take();
+          turns.take();
           start_product(shared_.keys[at.stage()].operand(row));
-          if (params_.tune & 1) turns.pass();
+          turns.pass();
           ptx::wgmma_wait<0>();
           ATTENTILE_UNROLL
           for (float& dot : dots_.sums) ptx::pin(dot);
@@ -326,9 +326,9 @@ void indexer_logits(const ATTENTILE_GRID_CONSTANT IndexerParams params) {
     shared.pipeline.init(kIndexConsumers * 4, kIndexStageKeys / params.box_keys);
     ptx::fence_mbarrier_init();
   }
-  if (params.tune & 2) prefetch_small_inputs(params, warp);
+  prefetch_small_inputs(params, warp);
   ptx::wait_for_previous_kernel();
-  if (params.tune & 4) ptx::allow_next_kernel();
+  ptx::allow_next_kernel();
   const Walk walk(params, shared.walk);
 
   if (warp < 4) {
@@ -348,7 +348,6 @@ template <int kColumns>
 Status launch_with(ptx::Launch launch, const IndexerParams& params) {
   launch.threads = kThreads;
   launch.shared_bytes = sizeof(Shared<kColumns>);
-  if (params.tune & 8) launch.shared_bytes = 220 << 10;
   return ptx::launch<indexer_logits<kColumns>>(launch, params);
 }
 

@@ -45,7 +45,6 @@ struct IndexerParams {
   bool has_keys;
   ptx::Eviction eviction;
   ByteSpan small_inputs[kSmallInputs];  // which are read in a chain before any key is
-  int32_t tune;
 };
 
 Status launch_indexer(ptx::Launch launch, const IndexerParams& params);
@@ -59,7 +58,6 @@ struct TopkParams {
   TopkCall call;
   int32_t row_blocks;     // a cluster: a power of two
   bool ranges_are_ready;  // the kernel before has waited for them already
-  int32_t tune;
 };
 
 Status launch_topk(ptx::Launch launch, const TopkParams& params);

@@ -3,7 +3,6 @@
 
 #include <cinttypes>
 #include <cstdint>
-#include <cstdlib>
 #include <memory>
 #include <numeric>
 #include <string>
@@ -14,11 +13,6 @@
 
 namespace attentile::hopper {
 namespace {
-
-int tuned(const char* name, int otherwise) {
-  const char* text = std::getenv(name);
-  return text != nullptr && *text ? std::atoi(text) : otherwise;
-}
 
 // The 128-byte swizzle repeats every eight rows.
 constexpr int64_t kPageMultiple = 8;
@@ -50,7 +44,7 @@ int32_t count_row_blocks(int64_t rows, int32_t longest, int multiprocessors) {
          longest > blocks * kTopkTileScores) {
     blocks *= 2;
   }
-  return tuned("T_BLOCKS", blocks);
+  return blocks;
 }
 
 Status run_topk(const TopkCall& call, bool ranges_are_ready, int32_t device, int multiprocessors,
@@ -61,13 +55,13 @@ Status run_topk(const TopkCall& call, bool ranges_are_ready, int32_t device, int
   const int32_t blocks = count_row_blocks(call.rows.size(), call.ranges.longest, multiprocessors);
   return launch_topk(
       {.blocks = 0, .threads = 0, .overlaps_previous = true, .stream = stream.cuda_stream},
-      {call, blocks, ranges_are_ready, tuned("T_TOPK", 2)});
+      {call, blocks, ranges_are_ready});
 }
 
 class Indexer final : public IndexerBackendPlan {
  public:
   Indexer(const IndexerProblem& problem, const IndexTiling& tiling, int multiprocessors)
-      : IndexerBackendPlan(problem, {.most_bytes = tuned("T_MB", 255) * (kMostWorkspaceBytes / 255),
+      : IndexerBackendPlan(problem, {.most_bytes = kMostWorkspaceBytes,
                                      .rows_in_wave = kTopkBlocksOnMultiprocessor * multiprocessors,
                                      .rows_in_tile = tiling.group_tokens()}),
         tiling_(tiling),
@@ -96,19 +90,17 @@ class Indexer final : public IndexerBackendPlan {
       const RowPlace at = call.ranges.place(row);
       return at.batch * sequence_groups.value() + at.token / tiling_.group_tokens();
     };
-    IndexerParams params{.key_map = {},
-                         .call = call,
-                         .tiling = tiling_,
-                         .sequence_groups = sequence_groups,
-                         .groups = {group_of(call.rows.begin), group_of(call.rows.end - 1) + 1},
-                         .box_keys = std::gcd(narrow(problem().page_size), kIndexStageKeys),
-                         .has_keys = (paged() ? problem().pages : problem().k_tokens) > 0,
-                         // Keys that are read once should not push the logits out of L2.
-                         .eviction = sequence_groups.value() == 1 && tuned("T_EVICT", 1)
-                                         ? ptx::Eviction::kFirst
-                                         : ptx::Eviction::kNormal,
-                         .small_inputs = {},
-                         .tune = tuned("T_LOGITS", 7)};
+    IndexerParams params{
+        .key_map = {},
+        .call = call,
+        .tiling = tiling_,
+        .sequence_groups = sequence_groups,
+        .groups = {group_of(call.rows.begin), group_of(call.rows.end - 1) + 1},
+        .box_keys = std::gcd(narrow(problem().page_size), kIndexStageKeys),
+        .has_keys = (paged() ? problem().pages : problem().k_tokens) > 0,
+        // Keys that are read once should not push the logits out of L2.
+        .eviction = sequence_groups.value() == 1 ? ptx::Eviction::kFirst : ptx::Eviction::kNormal,
+        .small_inputs = {}};
     if (call.rows.begin == 0) list_small_inputs(params);
     if (params.has_keys) ATTENTILE_TRY(map_keys(params));
     return launch_indexer({.blocks = multiprocessors_,

@@ -118,7 +118,7 @@ class FewHeadsConsumer {
 
   // Returns whether the tile is the work's last.
   ATTENTILE_DEVICE bool score(Scores& scores, int32_t next_work) {
-    shared_.hand_over.wait_full(at_, 0, params_.tune_output);
+    shared_.hand_over.wait_full(at_, 0);
     ptx::wgmma_fence();
     tile::start_a_bt(scores, half(0).operand(), shared_.queries[0].operand());
     if (params_.has_rope) {
@@ -126,7 +126,7 @@ class FewHeadsConsumer {
       tile::start_a_bt(scores, shared_.ring.extras[at_.extra()].operand(),
                        shared_.rope_queries.operand(), true);
     }
-    shared_.hand_over.wait_full(at_, 1, params_.tune_output);
+    shared_.hand_over.wait_full(at_, 1);
     ptx::wgmma_fence();
     tile::start_a_bt(scores, half(1).operand(), shared_.queries[1].operand(), true);
     const TileNote note = shared_.hand_over.note(at_);
@@ -189,9 +189,9 @@ class FewHeadsConsumer {
     const int lane = ptx::lane_index();
     ATTENTILE_UNROLL
     for (int step = 0; step < weights.kSteps; ++step) {
-      ptx::store_matrices(
-          shared_.ring.extras[at_.extra()].chunk(kWarpKeys * warp_ + lane % 16, 2 * step + lane / 16),
-          weights.words[step]);
+      ptx::store_matrices(shared_.ring.extras[at_.extra()].chunk(kWarpKeys * warp_ + lane % 16,
+                                                                 2 * step + lane / 16),
+                          weights.words[step]);
     }
   }
 
@@ -256,7 +256,8 @@ class FewHeadsConsumer {
       auto* const target = row_of(head) + tile::thread_row(0);
       ATTENTILE_UNROLL
       for (int i = 0; i < tile::kThreadRows * kPanels; ++i) {
-        target[i / 2 * tile::kPanelColumns + i % 2 * 8] = convert(output_[i / 2].at(i % 2, slot), slot);
+        target[i / 2 * tile::kPanelColumns + i % 2 * 8] =
+            convert(output_[i / 2].at(i % 2, slot), slot);
       }
     }
   }
@@ -303,7 +304,7 @@ void sparse_few_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
   ptx::sync_block();
 
   if (warp < kWarpgroupWarps) {
-    load_listed_keys<Config, 8>(params, shared.ring, shared.hand_over, warp);
+    load_listed_keys<Config, 2>(params, shared.ring, shared.hand_over, warp);
   } else {
     FewHeadsConsumer<Config>(params, shared, warp - kWarpgroupWarps).run();
   }

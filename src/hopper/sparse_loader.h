@@ -8,7 +8,7 @@
 #include "hopper/sparse_params.h"
 #include "hopper/sparse_ring.h"
 #include "hopper/sparse_walk.h"
-#include "ptx/eviction.h"
+#include "ptx/gather.h"
 #include "ptx/thread.h"
 #include "tile/scaled_fp8.h"
 #include "tile/shared.h"
@@ -107,53 +107,53 @@ class PlainLoader : SparseLoader<Element> {
       ATTENTILE_UNROLL
       for (int panel = 0; panel < kPanels; ++panel) {
         ptx::copy_async(target + panel * this->kPanel, source + panel * tile::kPanelRowBytes,
-                        sources_[four] != 0, this->params_.key_eviction);
+                        sources_[four] != 0);
       }
     }
   }
 
   ATTENTILE_DEVICE void copy_half(int half) const {
-    copy<kHalfChannels / tile::kPanelColumns>(
-        half * kHalfChannels,
-        [&](int row, int index) { return this->latent_chunk(half, row, index); });
+    copy<kHalfChannels / tile::kPanelColumns>(half * kHalfChannels, [&](int row, int index) {
+      return this->latent_chunk(half, row, index);
+    });
   }
 
   uintptr_t sources_[kFours];
 };
 
 // The 656-byte format's codes wait in registers, so shared memory is written once. A piece is 128
-// channels, and so one scale, of eight rows; a lane has 16 codes of every 64. Each piece is
-// requested kPiecesAhead before its turn.
-template <int kPiecesAhead, int kVariant>
+// channels, and so one scale, of eight rows; a lane has 16 codes of every 64.
+//
+// A wait for one of a warp's loads is a wait for all, since ptxas counts them together. So the
+// pieces are requested a half at a time, kHalvesAhead before their turn, and just after a half is
+// filled.
+template <int kHalvesAhead>
 class QuantisedLoader : SparseLoader<Bf16> {
  public:
   using SparseLoader::SparseLoader;
 
   ATTENTILE_DEVICE void run() {
-    prefetch();
     bool has_tile = find_sources(take_keys(0));
     ATTENTILE_UNROLL
-    for (int piece = 0; piece < kPiecesAhead; ++piece) request(piece);
+    for (int half = 0; half < kHalvesAhead; ++half) request(half);
     for (; has_tile; at_.advance()) {
-      ATTENTILE_UNROLL
-      for (int piece = 0; piece < kPieces; ++piece) {
-        const int later = (piece + kPiecesAhead) % kPieces;
-        if (later == 3) prefetch();
-        if (piece % kHalfPieces == 0) hand_over_.wait_empty(at_, piece / kHalfPieces);
-        if (piece == 0) copy_rope();
-        const float owed = widen(piece);
-        if (later == 0) has_tile = find_sources(take_keys(1));
-        request(later);
-        settle(piece, owed);  // last, since ptxas lets loads sink as far as the next branch
-        if ((piece + 1) % kHalfPieces == 0) hand_over_.fill(at_, piece / kHalfPieces);
-      }
+      prefetch();
+      hand_over_.wait_empty(at_, 0);
+      copy_rope();
+      fill(0);
+      const ListedKeys next = take_keys(1);
+      if constexpr (kHalvesAhead == 1) request(1);
+      has_tile = find_sources(next);
+      if constexpr (kHalvesAhead == 2) request(0);
+      hand_over_.wait_empty(at_, 1);
+      fill(1);
+      request(kHalvesAhead - 1);
     }
   }
 
  private:
   static constexpr int kRows = kWarpKeys / 8;  // of a lane
-  static constexpr int kPieces = kRows * SparseFormat::kScaleCount;
-  static constexpr int kHalfPieces = kPieces / 2;
+  static constexpr int kHalfPieces = kRows * SparseFormat::kScaleCount / 2;
 
   struct Piece {
     tile::Chunk codes[2];
@@ -162,16 +162,10 @@ class QuantisedLoader : SparseLoader<Bf16> {
 
   // Too few loads fit the registers to cover the latency of memory.
   ATTENTILE_DEVICE void prefetch() const {
-    if ((kPiecesAhead == 3 ? 2 - kVariant : params_.tune_prefetch) == 1) {  // TUNE
-      const uintptr_t key = row_key(walk_.upcoming_key(), ptx::lane_index() / 2);
-      const uintptr_t first = key + opaque(ptx::lane_index() % 2 * 384);
-      ATTENTILE_UNROLL
-      for (int line = 0; line < 3; ++line) ptx::prefetch_line_if(key != 0, first + 128 * line);
-    }
-    if ((kPiecesAhead == 3 ? 2 - kVariant : params_.tune_prefetch) != 2) return;  // TUNE
-    const uintptr_t key = walk_.upcoming_key();
-    const bool is_own = ptx::lane_index() / kWarpKeys == (warp_ & 1);
-    ptx::prefetch_if(is_own && key != 0, key, SparseFormat::kTokenBytes, params_.key_eviction);
+    const uintptr_t key = row_key(walk_.upcoming_key(), ptx::lane_index() / 2);
+    const uintptr_t first = key + opaque(ptx::lane_index() % 2 * 384);
+    ATTENTILE_UNROLL
+    for (int line = 0; line < 3; ++line) ptx::prefetch_line_if(key != 0, first + 128 * line);
   }
 
   ATTENTILE_DEVICE bool find_sources(const ListedKeys& keys) {
@@ -189,55 +183,60 @@ class QuantisedLoader : SparseLoader<Bf16> {
     for (int i = 0; i < 2 * kRows; ++i) {
       ptx::copy_async(rope_chunk(lane / 4, i % 2 * 4 + lane % 4) + i / 2 * kEightRows,
                       sources_[i / 2] + own_bytes + SparseFormat::kRopeAt + i % 2 * 64,
-                      sources_[i / 2] != 0, params_.key_eviction);
+                      sources_[i / 2] != 0);
     }
   }
 
-  ATTENTILE_DEVICE void request(int piece) {
-    const uintptr_t key = sources_[piece % kRows];
-    const int group = piece / kRows;
-    const uintptr_t codes = key + opaque(16 * tile::lane_in_quad()) + group * kScaleGroupChannels;
-    Piece& target = waiting_[piece];
-    target.scale = ptx::load_or(0.0F, key != 0, key + SparseFormat::kScalesAt + 4 * group,
-                                params_.key_eviction);
-    ptx::load_if(key != 0, target.codes[0].words, codes, params_.key_eviction);
-    ptx::load_if(key != 0, target.codes[1].words, codes + tile::kPanelColumns,
-                 params_.key_eviction);
+  ATTENTILE_DEVICE void request(int half) {
+    ATTENTILE_UNROLL
+    for (int piece = 0; piece < kHalfPieces; ++piece) {
+      const uintptr_t key = sources_[piece % kRows];
+      const int group = (half * kHalfPieces + piece) / kRows;
+      const uintptr_t codes = key + opaque(16 * tile::lane_in_quad()) + group * kScaleGroupChannels;
+      Piece& target = waiting_[half][piece];
+      target.scale = ptx::load_or(0.0F, key != 0, key + SparseFormat::kScalesAt + 4 * group);
+      ptx::load_if(key != 0, target.codes[0].words, codes);
+      ptx::load_if(key != 0, target.codes[1].words, codes + tile::kPanelColumns);
+    }
   }
 
   // A lane's four chunks of a piece. Neighbouring rows have opposite parities in the swizzle, so a
   // store meets no bank twice.
-  ATTENTILE_DEVICE tile::Chunk& target(int lane, int piece, int chunk) const {
-    const int panel = piece % kHalfPieces / kRows * 2 + chunk / 2;
-    tile::Chunk* const first = latent_chunk(piece / kHalfPieces, lane / 4, lane % 4 * 2 + chunk % 2);
+  ATTENTILE_DEVICE tile::Chunk& target(int lane, int half, int piece, int chunk) const {
+    const int panel = piece / kRows * 2 + chunk / 2;
+    tile::Chunk* const first = latent_chunk(half, lane / 4, lane % 4 * 2 + chunk % 2);
     return first[piece % kRows * kEightRows + panel * kPanel];
   }
 
-  // Gives the factor that the lane's chunks are still owed.
-  ATTENTILE_DEVICE float widen(int piece) const {
+  // A store keeps its registers until the products let it through, so a piece's stores go together.
+  // The branch before them keeps ptxas from spreading them out.
+  ATTENTILE_DEVICE void fill(int half) {
     const int lane = ptx::lane_index();
-    tile::ScaledWidener widener(waiting_[piece].scale);
     ATTENTILE_UNROLL
-    for (int chunk = 0; chunk < 4; ++chunk) {
-      const uint32_t* codes = waiting_[piece].codes[chunk / 2].words + chunk % 2 * 2;
-      target(lane, piece, chunk) = widener.widen(codes[0], codes[1]);
+    for (int piece = 0; piece < kHalfPieces; ++piece) {
+      const Piece& source = waiting_[half][piece];
+      tile::ScaledWidener widener(source.scale);
+      tile::Chunk chunks[4];
+      ATTENTILE_UNROLL
+      for (int chunk = 0; chunk < 4; ++chunk) {
+        const uint32_t* codes = source.codes[chunk / 2].words + chunk % 2 * 2;
+        chunks[chunk] = widener.widen(codes[0], codes[1]);
+      }
+      if (const float owed = widener.owed_factor(); ptx::any_lane(owed != 1)) {
+        ATTENTILE_UNROLL
+        for (tile::Chunk& chunk : chunks) tile::multiply(chunk, owed);
+      }
+      ATTENTILE_UNROLL
+      for (int chunk = 0; chunk < 4; ++chunk) target(lane, half, piece, chunk) = chunks[chunk];
     }
-    return widener.owed_factor();
-  }
-
-  ATTENTILE_DEVICE void settle(int piece, float owed) const {
-    if (!ptx::any_lane(owed != 1)) return;
-    ATTENTILE_NO_UNROLL
-    for (int chunk = 0; chunk < 4; ++chunk) {
-      tile::multiply(target(ptx::lane_index(), piece, chunk), owed);
-    }
+    hand_over_.fill(at_, half);
   }
 
   uintptr_t sources_[kRows];
-  Piece waiting_[kPieces];
+  Piece waiting_[2][kHalfPieces];
 };
 
-template <class Config, int kPiecesAhead>
+template <class Config, int kHalvesAhead>
 ATTENTILE_DEVICE void load_listed_keys(const SparseParams& params,
                                        SparseRing<typename Config::Element>& ring,
                                        SparseHandOver& hand_over, int warp) {
@@ -245,7 +244,7 @@ ATTENTILE_DEVICE void load_listed_keys(const SparseParams& params,
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if constexpr (Config::kQuantised) {
-    QuantisedLoader<kPiecesAhead, Config::kVariant>(params, ring, hand_over, warp).run();
+    QuantisedLoader<kHalvesAhead>(params, ring, hand_over, warp).run();
   } else {
     PlainLoader<typename Config::Element>(params, ring, hand_over, warp).run();
   }

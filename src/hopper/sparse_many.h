@@ -20,7 +20,7 @@
 #include "hopper/sparse_params.h"
 #include "hopper/sparse_queries.h"
 #include "hopper/sparse_ring.h"
-#include "ptx/eviction.h"
+#include "ptx/global.h"
 #include "ptx/thread.h"
 #include "tile/pipeline.h"
 #include "tile/product.h"
@@ -50,8 +50,11 @@ struct ManyHeadsShared {
 template <class Config>
 class ManyHeadsScorer {
  public:
-  ATTENTILE_DEVICE ManyHeadsScorer(const SparseParams& params, ManyHeadsShared<Config>& shared, int warp)
-      : params_(params), shared_(shared), first_row_(tile::kWarpgroupRows / kWarpgroupWarps * warp) {}
+  ATTENTILE_DEVICE ManyHeadsScorer(const SparseParams& params, ManyHeadsShared<Config>& shared,
+                                   int warp)
+      : params_(params),
+        shared_(shared),
+        first_row_(tile::kWarpgroupRows / kWarpgroupWarps * warp) {}
 
   ATTENTILE_DEVICE void run() {
     SparseQueries(params_, ptx::block_index()).prefetch<Config::kHeads>();
@@ -78,7 +81,9 @@ class ManyHeadsScorer {
 
   ATTENTILE_DEVICE static void sync() { ptx::named_barrier_sync(1, tile::kWarpgroupThreads); }
 
-  ATTENTILE_DEVICE int own_row(int row) const { return first_row_ + ptx::lane_index() / 4 + 8 * row; }
+  ATTENTILE_DEVICE int own_row(int row) const {
+    return first_row_ + ptx::lane_index() / 4 + 8 * row;
+  }
 
   ATTENTILE_DEVICE void take_queries(const SparseQueries& queries) {
     queries.request(second_queries_, kHalfChannels);
@@ -103,8 +108,7 @@ class ManyHeadsScorer {
 
   // The slower product, with Q in shared memory, comes first: the second half is the last to land.
   ATTENTILE_DEVICE void start_scores(Scores& scores, bool follows_another) {
-    if (follows_another && params_.tune_announce == 2) announce_weights();  // TUNE
-    shared_.hand_over.wait_full(at_, 0, params_.tune_output);
+    shared_.hand_over.wait_full(at_, 0);
     ptx::wgmma_fence();
     tile::start_a_bt(scores, shared_.first_queries.operand(), shared_.half(at_, 0).operand());
     const auto rope = shared_.ring.extras[at_.extra()].operand();
@@ -114,12 +118,10 @@ class ManyHeadsScorer {
       ptx::wgmma_fence();
       tile::start_a_bt(scores, rope_queries_, rope, true);
     }
-    if (follows_another && params_.tune_announce == 1) announce_weights();  // TUNE
-    shared_.hand_over.wait_full(at_, 1, params_.tune_output);
-    if (follows_another && params_.tune_announce == 3) announce_weights();  // TUNE
+    shared_.hand_over.wait_full(at_, 1);
     ptx::wgmma_fence();
     tile::start_a_bt(scores, second_queries_, shared_.half(at_, 1).operand(), true);
-    if (follows_another && params_.tune_announce == 0) announce_weights();  // TUNE
+    if (follows_another) announce_weights();
   }
 
   ATTENTILE_DEVICE static void hide_dead_keys(Scores& scores, const TileNote& note) {
@@ -250,7 +252,8 @@ class ManyHeadsOutput {
     return ends_work;
   }
 
-  ATTENTILE_DEVICE void store_quarter(Element* target, bool exists, int half, int row, float scale) {
+  ATTENTILE_DEVICE void store_quarter(Element* target, bool exists, int half, int row,
+                                      float scale) {
     auto& source = quarter(half);
     tile::Chunk* const first = reinterpret_cast<tile::Chunk*>(target) + tile::lane_in_quad();
     ATTENTILE_UNROLL
@@ -263,7 +266,7 @@ class ManyHeadsOutput {
             ptx::pack<Element>(source.at(row, slot) * scale, source.at(row, slot + 1) * scale);
       }
       tile::transpose_quad(chunk);
-      ptx::store_if(exists, first + 4 * group, chunk.words, params_.row_eviction);
+      ptx::store_if(exists, first + 4 * group, chunk.words);
     }
   }
 
@@ -310,7 +313,7 @@ void sparse_many_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
 
   if (warp < 4) {
     ptx::shrink_registers<kLoaderRegisters>();
-    load_listed_keys<Config, 3>(params, shared.ring, shared.hand_over, warp);
+    load_listed_keys<Config, 1>(params, shared.ring, shared.hand_over, warp);
   } else if (warp < 8) {
     if constexpr (!Config::kQuantised) ptx::grow_registers<152>();
     ManyHeadsScorer<Config>(params, shared, warp - 4).run();

@@ -60,16 +60,12 @@ struct SparseParams {
   float* part_values;  // likewise, kLatentChannels to a row
   SoftmaxScale scale;
   bool has_rope;
-  ptx::Eviction key_eviction;  // TUNE
-  ptx::Eviction row_eviction;  // TUNE
-  int tune_prefetch, tune_announce, tune_output, tune_q;  // TUNE
 };
 
 struct SparseShape {
   attentile_dtype dtype;
   attentile_key_format format;
   int heads;
-  int variant = 0;  // TUNE
 };
 
 struct SparseKernel {

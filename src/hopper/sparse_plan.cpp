@@ -20,15 +20,6 @@ struct SparseChoice {
   int64_t splits;
 };
 
-int tune(const char* name, int otherwise) {  // TUNE
-  const char* text = std::getenv(name);
-  return text != nullptr ? std::atoi(text) : otherwise;
-}
-ptx::Eviction tune_eviction(const char* name, int otherwise) {  // TUNE
-  const int value = tune(name, otherwise);
-  return value == 0 ? ptx::Eviction::kNormal : value == 1 ? ptx::Eviction::kFirst : ptx::Eviction::kLast;
-}
-
 int64_t list_count(const SparseProblem& problem) { return problem.batch * problem.tokens; }
 
 int64_t block_count(const SparseProblem& problem) {
@@ -103,7 +94,8 @@ class Plan final : public SparsePlan {
                 .works = narrow(work_count(problem, choice))},
         blocks_(lesser(tiling_.works, multiprocessors)),
         sums_offset_(workspace_.add(part_rows(problem, choice) * sizeof(KeySums))),
-        values_offset_(workspace_.add(part_rows(problem, choice) * sizeof(float) * kLatentChannels)) {}
+        values_offset_(
+            workspace_.add(part_rows(problem, choice) * sizeof(float) * kLatentChannels)) {}
 
   size_t workspace_bytes() const override { return workspace_.bytes(); }
 
@@ -127,11 +119,7 @@ class Plan final : public SparsePlan {
                               .part_sums = part_of<KeySums>(workspace, sums_offset_),
                               .part_values = part_of<float>(workspace, values_offset_),
                               .scale = SoftmaxScale::of(problem().scale),
-                              .has_rope = problem().head_dim > kLatentChannels,
-                              .key_eviction = tune_eviction("T_KEY", 0),  // TUNE
-                              .row_eviction = tune_eviction("T_ROW", 1),  // TUNE
-                              .tune_prefetch = tune("T_PF", 2), .tune_announce = tune("T_ANN", 0), .tune_output = tune("T_OUT", 0), .tune_q = tune("T_Q", 0),  // TUNE
-    };
+                              .has_rope = problem().head_dim > kLatentChannels};
     // An early launch would wait on the very multiprocessors that a margin keeps free.
     ptx::Launch launch{.blocks = blocks_,
                        .threads = 0,

@@ -5,7 +5,7 @@
 
 #include "hopper/sparse_params.h"
 #include "hopper/sparse_ring.h"
-#include "ptx/eviction.h"
+#include "ptx/gather.h"
 #include "ptx/thread.h"
 #include "tile/registers.h"
 #include "tile/shared.h"
@@ -22,10 +22,8 @@ class SparseQueries {
   ATTENTILE_DEVICE void prefetch() const {
     constexpr int kWarpRows = kRows / kWarpgroupWarps;
     const int row = thread() / tile::kWarpThreads * kWarpRows + ptx::lane_index();
-    if (params_.tune_q == 1) return;  // TUNE
     const int channels = kLatentChannels + (params_.has_rope ? kRopeChannels : 0);
-    ptx::prefetch_if(ptx::lane_index() < kWarpRows && has(row), address(row, 0), 2 * channels,
-                     params_.row_eviction);
+    ptx::prefetch_if(ptx::lane_index() < kWarpRows && has(row), address(row, 0), 2 * channels);
   }
 
   // Starts copies, for which ptx::wait_for_copies waits.
@@ -38,8 +36,7 @@ class SparseQueries {
       tile::Chunk* const first = target.chunk(row, thread() % 8);
       ATTENTILE_UNROLL
       for (int panel = 0; panel < target.kPanels; ++panel) {
-        ptx::copy_async(first + panel * kRows * 8, source + panel * tile::kPanelRowBytes, has(row),
-                        params_.row_eviction);
+        ptx::copy_async(first + panel * kRows * 8, source + panel * tile::kPanelRowBytes, has(row));
       }
     }
   }
@@ -51,7 +48,7 @@ class SparseQueries {
     for (int step = 0; step < target.kSteps; ++step) {
       const int row = tile::thread_row(step % 2);
       const uintptr_t source = address(row, first_channel + 8 * tile::lane_in_quad());
-      ptx::load_if(has(row), target.words[step], source + step / 2 * 64, params_.row_eviction);
+      ptx::load_if(has(row), target.words[step], source + step / 2 * 64);
     }
   }
 

@@ -20,7 +20,6 @@ struct SparseConfig {
   using Element = std::conditional_t<Row::kShape.dtype == ATTENTILE_DTYPE_BF16, Bf16, Fp16>;
   static constexpr bool kQuantised = Row::kShape.format == ATTENTILE_KEYS_656_BYTES;
   static constexpr int kHeads = Row::kShape.heads;
-  static constexpr int kVariant = Row::kShape.variant;  // TUNE
 };
 
 inline constexpr int kHalfChannels = kLatentChannels / 2;
@@ -34,7 +33,8 @@ struct alignas(16) TileNote {
   uint32_t ends_work;
 };
 
-// Notes are written a tile early, so that the loaders need not keep them. That takes one more place.
+// Notes are written a tile early, so that the loaders need not keep them. That takes one more
+// place.
 class SparseCursor : public WideCursor {
  public:
   static constexpr int kNotes = kExtras + 1;
@@ -85,9 +85,9 @@ class SparseHandOver {
   }
 
   // Afterwards products may read the half. A loader could not fence what has yet to land.
-  ATTENTILE_DEVICE void wait_full(const WideCursor& at, int half, int tune) {
+  ATTENTILE_DEVICE void wait_full(const WideCursor& at, int half) {
     pipeline_.wait_full(at.half(half));
-    if (tune == 0) ptx::fence_async_proxy();
+    ptx::fence_async_proxy();
   }
 
   ATTENTILE_DEVICE void release(const WideCursor& at, int half) {

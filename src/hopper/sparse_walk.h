@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "hopper/sparse_params.h"
-#include "ptx/eviction.h"
+#include "ptx/gather.h"
 #include "ptx/thread.h"
 #include "tile/registers.h"
 
@@ -78,8 +78,7 @@ class ListWalk {
   }
 
   ATTENTILE_DEVICE int32_t read(uint32_t entry) const {
-    return ptx::load_or(-1, is_readable(entry), indices_ + sizeof(int32_t) * entry,
-                        ptx::Eviction::kNormal);
+    return ptx::load_or(-1, is_readable(entry), indices_ + sizeof(int32_t) * entry);
   }
 
   ATTENTILE_DEVICE bool counts(int32_t entry, int32_t slot) const {

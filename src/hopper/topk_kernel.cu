@@ -1,8 +1,7 @@
 // Exact top-k. A cluster takes a row, and each of its blocks a slice of that.
 //
 // 1. Each thread keeps the maxima of a few sets of scores. The k-th largest of these bounds the
-// k-th
-//    largest score from below, and closely, however the scores are distributed.
+//    k-th largest score from below, and closely, however the scores are distributed.
 // 2. The scores that reach the bound are listed in shared memory, in order. A slice with too many
 //    is its own list, which is slower but drops nothing.
 // 3. Histograms of the lists narrow a window of grades down to the k-th score.
@@ -79,13 +78,7 @@ class Search {
  public:
   ATTENTILE_DEVICE Search(const TopkParams& params, Shared& shared, RowPlace at, Range keys,
                           int blocks, int rank)
-      : call_(params.call),
-        shared_(shared),
-        at_(at),
-        keys_(keys),
-        blocks_(blocks),
-        rank_(rank),
-        tune_(params.tune) {
+      : call_(params.call), shared_(shared), at_(at), keys_(keys), blocks_(blocks), rank_(rank) {
     slice_room_ = round_up((keys.size() + blocks - 1) >> lowest_bit(blocks), kWarpThreads);
     first_ = lesser(rank * slice_room_, keys.size());
     size_ = lesser(slice_room_, keys.size() - first_);
@@ -145,7 +138,7 @@ class Search {
     int kept = kMostMaxima;
     ATTENTILE_UNROLL
     for (int half = kMostMaxima / 2; half > 0; half /= 2) {
-      if (half * busy_threads < (tune_ & 15) * call_.topk) continue;
+      if (half * busy_threads < 2 * call_.topk) continue;
       kept = half;
       ATTENTILE_UNROLL
       for (int i = 0; i < kMostMaxima / 2; ++i) {
@@ -408,7 +401,6 @@ class Search {
   Range keys_;
   int blocks_;
   int rank_;
-  int tune_;
   int thread_ = ptx::thread_index();
   int lane_ = thread_ % kWarpThreads;
   int warp_ = tile::warp_index();
@@ -461,7 +453,6 @@ Status launch_topk(ptx::Launch launch, const TopkParams& params) {
   launch.blocks = int64_t{params.call.rows.size()} * params.row_blocks;
   launch.threads = kThreads;
   launch.shared_bytes = sizeof(Shared);
-  if (params.tune & 16) launch.shared_bytes = 120 << 10;
   launch.cluster_blocks = params.row_blocks;
   return ptx::launch<topk>(launch, params);
 }

@@ -117,7 +117,8 @@ TEST_P(Sparse, AveragesTheKeysThatCount) {
 }
 
 TEST_P(Sparse, NamesWhatItRefuses) {
-  const auto expect_refusal = [](const char* start, void (*spoil)(SparseCall&), size_t missing = 0) {
+  const auto expect_refusal = [](const char* start, void (*spoil)(SparseCall&),
+                                 size_t missing = 0) {
     SparseCall call(GetParam().backend, 3, ATTENTILE_KEYS_PLAIN);
     spoil(call);
     EXPECT_EQ(call.refusal(missing).substr(0, std::strlen(start)), start);

@@ -1,6 +1,6 @@
 # One set of single-instruction tests, built for the emulator and, given nvcc, for the GPU.
 set(tests
-  async_copy_test eviction_test global_test math_test matrix_test mbarrier_test reduce_test
+  async_copy_test gather_test global_test math_test matrix_test mbarrier_test reduce_test
   thread_test tma_test
   wgmma_test wgmma8_test)
 

@@ -1,13 +1,10 @@
-// The emulated src/ptx/eviction.h. There is no L2, so the hints do nothing.
+// The emulated src/ptx/gather.h. There is no L2, so the prefetches do nothing.
 #pragma once
 
 #include <bit>
 #include <cstdint>
 #include <cstring>
 
-#include "ptx/async_copy.h"
-#include "ptx/global.h"
-#include "ptx/host_types.h"
 #include "runtime/fault.h"
 
 namespace attentile::emulator {
@@ -26,28 +23,19 @@ inline void load_or_zero(bool exists, void* target, uintptr_t global, size_t byt
 
 namespace attentile::ptx {
 
-inline void copy_async(void* shared, uintptr_t global, bool exists, Eviction /*eviction*/) {
-  copy_async(shared, global, exists);
-}
-
-inline void load_if(bool exists, uint32_t (&words)[4], uintptr_t global, Eviction /*eviction*/) {
+inline void load_if(bool exists, uint32_t (&words)[4], uintptr_t global) {
   emulator::load_or_zero(exists, words, global, sizeof(words));
 }
 
 template <class Word>
-Word load_or(Word otherwise, bool exists, uintptr_t global, Eviction /*eviction*/) {
+Word load_or(Word otherwise, bool exists, uintptr_t global) {
   if (exists) emulator::load_or_zero(exists, &otherwise, global, sizeof(Word));
   return otherwise;
 }
 
 inline void prefetch_line_if(bool /*exists*/, uintptr_t /*global*/) {}
 
-inline void store_if(bool condition, void* target, const uint32_t (&words)[4],
-                     Eviction /*eviction*/) {
-  store_if(condition, target, words);
-}
-
-inline void prefetch_if(bool exists, uintptr_t global, uint32_t bytes, Eviction /*eviction*/) {
+inline void prefetch_if(bool exists, uintptr_t global, uint32_t bytes) {
   if (exists && (global == 0 || (global | bytes) % 16 != 0)) {
     emulator::fault("a prefetch has %u bytes at %p; both must be multiples of 16, and it not null",
                     bytes, std::bit_cast<const void*>(global));
