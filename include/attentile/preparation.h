@@ -50,14 +50,14 @@ typedef struct attentile_prepare_query_problem {
   double index_weight_scale;           /* rounded to FP32; default 1 */
 } attentile_prepare_query_problem;
 
-/* No output may overlap an input, except that `out` may be exactly `q_rope`. */
+/* No output may overlap another or an input, except that `out` may be exactly `q_rope`. */
 typedef struct attentile_prepare_query_tensors {
   size_t struct_size;
   const void* positions;        /* [tokens] */
   attentile_input q_rope;       /* [tokens, heads, 64] */
   attentile_input q_latent;     /* [tokens, heads, latent_dim] */
   attentile_input rotary_table; /* [rotary_tokens, 64] */
-  const float* q_scale;         /* one, for an FP8 output; null means 1, and 0 stores 0 */
+  const float* q_scale;         /* one, for FP8; null means 1; 0 or a subnormal stores 0 */
   attentile_output out;         /* [tokens, heads, latent_dim + 64] */
 
   attentile_input index_q;            /* [tokens, index_heads, 128] */

@@ -47,7 +47,7 @@ def prepare_query(
         rotary_table: [positions, 64], 32 cosines and then 32 sines, in float32 or `q_rope`'s dtype.
         q_latent: [T, H, 512], the absorbed query. It goes in front of the turned `q_rope`.
         q_scale: A float, or a float32 tensor that holds one. It makes the query float8_e4m3fn:
-            stored = real * (1 / q_scale), saturated at 448. A scale of 0 stores 0.
+            stored = real * (1 / q_scale), saturated at 448. A zero or subnormal scale stores 0.
         index_q: [T, G, 128]. Each head has its first 64 channels turned, and is divided by the
             least power of two s that brings it within 448.
         index_weights: [T, G], in any float type of 16 or 32 bits. It comes with `index_q`.

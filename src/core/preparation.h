@@ -1,6 +1,7 @@
 // prepare_query and write_cache: which tokens are written, and where.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstdint>
 
@@ -28,6 +29,12 @@ Status validate_problem(WriteProblem& problem);
 Status validate_tensors(const WriteProblem& problem, WriteTensors& tensors);
 
 inline constexpr int kRopePairs = kRopeChannels / 2;
+
+// What an FP8 query is multiplied by. A subnormal scale counts as 0: its inverse may be infinite,
+// which would turn zeros into NaN.
+ATTENTILE_HOST_DEVICE float inverse_query_scale(float scale) {
+  return fabsf(scale) < FLT_MIN ? 0 : 1 / scale;
+}
 
 // One int32 or int64 for each token. Both are read as two words, so that no load waits on a branch.
 class TokenNumbers {

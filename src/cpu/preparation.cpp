@@ -66,7 +66,7 @@ float quantise(Channels group, bool is_tight, void* data, int64_t offset) {
 void prepare_heads(const PrepareProblem& problem, const PrepareTensors& tensors, int32_t token,
                    int32_t position) {
   const Angles angles = read_angles(tensors.rotary_table, problem.rotary_dtype, position);
-  const float factor = tensors.q_scale != nullptr ? unscaled(1, *tensors.q_scale) : 1;
+  const float factor = tensors.q_scale != nullptr ? inverse_query_scale(*tensors.q_scale) : 1;
   MlaRow storage;
   const Channels row = Channels(storage).first(problem.latent_dim + kRopeChannels);
   const Channels latent = row.first(problem.latent_dim);

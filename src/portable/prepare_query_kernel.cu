@@ -141,7 +141,7 @@ ATTENTILE_DEVICE void prepare_mla_heads(const Params& params, const Task& task) 
   if (!finder.find()) return;
 
   constexpr bool kToFp8 = std::is_same_v<Stored, Fp8>;
-  const float factor = kToFp8 ? unscaled(1, scale) : 1;
+  const float factor = kToFp8 ? inverse_query_scale(scale) : 1;
   const int64_t head_stride = tensors.out.strides.head;
   ATTENTILE_UNROLL
   for (int head = 0; head < kMostHeads; ++head) {

@@ -168,8 +168,11 @@ def test_edges_of_quantisation():
     assert codes[0, 6, 70].item() == 448 and codes.float().isnan().sum() == 1
 
 
-def test_a_scale_of_zero_stores_zeros():
-    assert not run(arguments(q_scale=0.0))[0].float().any()
+@pytest.mark.parametrize("scale", [0.0, torch.finfo().tiny / 448])
+def test_a_scale_with_no_inverse_stores_zeros(scale):
+    given = arguments(q_scale=scale)
+    given["q_latent"][0] = 0
+    assert not run(given)[0].float().any()
 
 
 def test_an_fp8_out_needs_no_scale():
