@@ -65,7 +65,7 @@ def logits(
     starts: Tensor | None = None,
     ends: Tensor | None = None,
     seqlens_k: Tensor | None = None,
-    max_seqlen_k: int | None = None,
+    max_seqlen_k: int | Tensor | None = None,
     fill: bool = True,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -87,7 +87,7 @@ def logits(
         seqlens_k: [B], in place of `ends`: each sequence's keys, its S new ones included. Token i
             sees the first seqlens_k - S + i + 1.
         max_seqlen_k: A bound on the ranges' lengths. The result then has this many columns, and
-            key j is at column j - start.
+            key j is at column j - start. An int, or a 0-d tensor on the CPU.
         fill: Write -inf outside the ranges. Otherwise those entries are left as they are.
         out: Where to write the result. Its last axis must be contiguous.
 
@@ -99,9 +99,13 @@ def logits(
         ValueError: An argument has a wrong shape, dtype, device or value, or needs a gradient.
         NotImplementedError: The call is valid, but its back end cannot serve it.
     """
-    call = _Call(
-        q, k, weights, k_scale, page_table, starts, ends, seqlens_k, max_seqlen_k, fill=fill
-    )
+    bound = _read_bound(max_seqlen_k)
+    if bound is None and max_seqlen_k is not None:
+        raise ValueError(
+            "max_seqlen_k is a tensor that cannot be read without waiting; it sizes the logits, so "
+            "it must be an int"
+        )
+    call = _Call(q, k, weights, k_scale, page_table, starts, ends, seqlens_k, bound, fill=fill)
     call.check_types()
     _check_optional(q, "q", out=out)
     if torch.is_grad_enabled() and any(
@@ -137,7 +141,8 @@ def topk(
         starts: [rows] or [B, S], each row's first column. The default is 0.
         ends: Likewise, the column after its last. The default is N.
         page_table: [rows or B, pages_per_sequence]. With it, each chosen column is listed as its
-            slot in the cache: page * page_size + offset.
+            slot in the cache: page * page_size + offset. The cache's size is not known here, so a
+            page is an error only if it is negative or its slots do not fit int32.
         page_size: The keys in a page, with `page_table`.
         out: Where to write the result. Its last axis must be contiguous.
 
@@ -166,7 +171,7 @@ def select(
     starts: Tensor | None = None,
     ends: Tensor | None = None,
     seqlens_k: Tensor | None = None,
-    max_seqlen_k: int | None = None,
+    max_seqlen_k: int | Tensor | None = None,
     slots: bool = False,
     workspace: Tensor | None = None,
     out: Tensor | None = None,
@@ -177,16 +182,19 @@ def select(
 
     Args:
         topk: From 1 to 4096.
-        max_seqlen_k: A bound on the ranges' lengths, which shrinks the workspace.
+        max_seqlen_k: A bound on the ranges' lengths, which shrinks the workspace. A 0-d tensor on
+            a GPU is ignored, since reading it would wait.
         slots: List each key as `mla.sparse_attention` takes it: its row of `k`, or with
             `page_table` its slot in the cache. Otherwise keys count from the range's start.
-        workspace: Uint8, of at least `workspace_bytes(...)`. By default each call allocates one.
+        workspace: Uint8, aligned to 16 bytes, of at least `workspace_bytes(...)`. By default each
+            call allocates one.
 
     Returns:
         Int32 [T, topk] or [B, S, topk], in the keys' order, and then -1 if the range is short.
     """
+    bound = _read_bound(max_seqlen_k)
     call = _Call(
-        q, k, weights, k_scale, page_table, starts, ends, seqlens_k, max_seqlen_k, topk, slots=slots
+        q, k, weights, k_scale, page_table, starts, ends, seqlens_k, bound, topk, slots=slots
     )
     call.check_types()
     _check_range("topk", topk, 1, _MAX_TOPK)
@@ -204,6 +212,7 @@ def workspace_bytes(q: Tensor, k: Tensor, weights: Tensor, topk: int, **options:
     if unknown := options.keys() - _DEFAULTS.keys():
         raise TypeError(f"select() got an unexpected keyword argument {min(unknown)!r}")
     read = {name: x for name, x in (_DEFAULTS | options).items() if name in _Call._fields}
+    read["max_seqlen_k"] = _read_bound(read["max_seqlen_k"])
     call = _Call(q, k, weights, topk=topk, **read)
     call.check_types()
     _check_range("topk", topk, 1, _MAX_TOPK)
@@ -212,6 +221,10 @@ def workspace_bytes(q: Tensor, k: Tensor, weights: Tensor, topk: int, **options:
     except RuntimeError as error:
         _ops.raise_if_unsupported(error)
         raise
+
+
+def _read_bound(max_seqlen_k: int | Tensor | None) -> Any:
+    return None if max_seqlen_k is None else _arguments.length_bound("max_seqlen_k", max_seqlen_k)
 
 
 def _check_optional(owner: Tensor, owner_name: str, **tensors: Tensor | None) -> None:

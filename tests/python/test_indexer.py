@@ -46,6 +46,24 @@ def test_ranges_default_to_all_the_keys():
     case.check_logits(starts=None, ends=None)
 
 
+def test_unpaged_keys_with_seqlens_k():
+    case = unpaged(causal(3, 60), 70)
+    case.check_logits(starts=None, ends=None, seqlens_k=lengths([60]))
+
+
+def test_a_bound_that_is_a_tensor():
+    case = unpaged(causal(3, 30, first=60), 100)
+    bound = torch.tensor(30)
+    assert_same(case.logits(max_seqlen_k=bound), case.expected_logits(30, from_start=True))
+    case.check_selection(4, max_seqlen_k=bound)
+    assert case.select(4, indexer.workspace_bytes, max_seqlen_k=bound) == 3 * 32 * 4
+
+    unreadable = bound.to("meta")
+    case.check_selection(4, max_seqlen_k=unreadable)
+    with pytest.raises(ValueError, match="it sizes the logits"):
+        case.logits(max_seqlen_k=unreadable)
+
+
 def test_more_groups_than_a_block_has_threads():
     case = paged([0] * 500 + [130, 0, 9] + [0] * 400 + [70], heads=1)
     case.check_logits()
