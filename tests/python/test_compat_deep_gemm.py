@@ -33,6 +33,14 @@ def test_logits():
     assert actual.stride() == (256, 1)
 
 
+def test_a_range_stops_at_the_last_key():
+    case = unpaged([(3, 40), (0, 40), (50, 40)], 40)
+    case.options["ends"] = lengths([41, 2**31 - 1, 60])
+    assert_same(
+        deep_gemm.fp8_mqa_logits(case.q, *unpaged_arguments(case)), case.expected_logits(40)
+    )
+
+
 def test_logits_from_each_start():
     case = unpaged(causal(5, 70, first=9), 83)
     actual = deep_gemm.fp8_mqa_logits(case.q, *unpaged_arguments(case), False, 70)

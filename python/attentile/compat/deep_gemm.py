@@ -43,8 +43,10 @@ def fp8_mqa_logits(
     from_start = _arguments.integer("max_seqlen_k", max_seqlen_k) > 0
     if codes.dim() != 2:
         raise ValueError(f"kv[0] has shape {list(codes.shape)}; it must be [keys, 128]")
+    # DeepGEMM stops at the last key, where indexer.logits would leave the row empty.
+    ends = _arguments.tensor("cu_seq_len_k_end", cu_seq_len_k_end, q).clamp(max=codes.shape[0])
     return _indexer.logits(
-        q, codes, weights, k_scale=scales, starts=cu_seq_len_k_start, ends=cu_seq_len_k_end,
+        q, codes, weights, k_scale=scales, starts=cu_seq_len_k_start, ends=ends,
         max_seqlen_k=max_seqlen_k if from_start else None, fill=clean_logits,
         out=_padded_rows(q, q.shape[:-2], max_seqlen_k if from_start else codes.shape[0]),
     )  # fmt: skip
