@@ -14,7 +14,7 @@ import transformers as hf
 from attentile.integrations._transformers import sparse_mla
 from attentile.integrations._transformers.attention import attention_forward
 from attentile.integrations.transformers import use_sparse_mla
-from harness import check, randn
+from harness import check, gpu_only, randn
 from models import DECODERS, SMALL, TOKENS, Models
 
 TOPK = 8
@@ -197,14 +197,21 @@ def test_recall_of_our_own_selection(side, our_selections):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"cache_implementation": "static"}, {"num_beams": 2}], ids=str
+    "options",
+    [
+        {},
+        {"cache_implementation": "static", "disable_compile": True},
+        pytest.param({"cache_implementation": "static"}, marks=gpu_only, id="by Inductor"),
+        {"num_beams": 2},
+    ],
+    ids=str,
 )
 def test_generation_with_the_cache_equals_one_pass(options):
     """With a top-k past the length, so that no near tie comes into it."""
     models = sparse_models(absorbed=True, index_topk=32)
     generated = models.ours.generate(
-        models.tokens(10), max_new_tokens=3, do_sample=False, disable_compile=True,
-        output_logits=True, output_scores=True, return_dict_in_generate=True, **options,
+        models.tokens(10), max_new_tokens=3, do_sample=False, output_logits=True,
+        output_scores=True, return_dict_in_generate=True, **options,
     )  # fmt: skip
     logits = torch.stack(generated.logits, dim=1)
     if "num_beams" in options:
@@ -243,3 +250,20 @@ def test_what_the_absorbed_form_refuses():
     models.ours.train()
     with pytest.raises(NotImplementedError, match="no dropout"):
         run()
+
+
+def test_what_the_absorbed_form_would_else_ignore():
+    models = sparse_models(num_hidden_layers=1)
+    model, tokens = models.eager, models.tokens(4)
+    use_sparse_mla(model)
+    mask = torch.zeros(2, 2, 4, 4, dtype=models.dtype, device=models.device)
+    with pytest.raises(NotImplementedError, match="attention_mask for 2 heads"):
+        model(tokens, attention_mask=mask)
+    with pytest.raises(RuntimeError, match=r"\(8\) must match .* \(4\)"):
+        model(tokens, attention_mask=mask[:, :1], past_key_values=hf.StaticCache(model.config, 8))
+    model.model.layers.requires_grad_(False)
+    with pytest.raises(NotImplementedError, match="no backward pass"), torch.enable_grad():
+        model(tokens)
+    model.config.output_attentions = True
+    with pytest.raises(NotImplementedError, match="output_attentions"):
+        model(tokens)

@@ -10,8 +10,8 @@ import attentile
 FEW_QUERIES = 128
 
 _EXPLICIT_MASK = (
-    "an explicit mask (from a 4-D attention_mask, a position bias, a pattern of the model's own, "
-    "or a mask made under torch.compile)"
+    "an explicit mask (from a 4-D attention_mask, a position bias, keys selected by index, a "
+    "pattern of the model's own, or a mask made under torch.compile)"
 )
 
 

@@ -52,7 +52,7 @@ class SparseMla(DeepseekV32Attention):
         position_ids: Tensor | None = None,
         **extras: Any,
     ) -> tuple[Tensor, None]:
-        self._refuse_unsupported(extras)
+        self._refuse_unsupported(hidden_states, attention_mask, extras)
         batch, length = hidden_states.shape[:2]
         tokens = batch * length
         x = hidden_states.flatten(0, 1)
@@ -80,7 +80,8 @@ class SparseMla(DeepseekV32Attention):
             **rope,
         )
 
-        mask = attention_mask[:, 0].expand(batch, length, -1)
+        # Slots count by the mask's width, so any other than the cache's must raise.
+        mask = attention_mask[:, 0].expand(batch, length, index_keys.shape[1])
         visible = mask if mask.dtype == torch.bool else mask == 0
         chosen = select(index_q, index_keys, weights, visible, self.indexer.index_topk)
         slots = _visible_slots(chosen, visible)
@@ -114,12 +115,17 @@ class SparseMla(DeepseekV32Attention):
         sizes = [self.qk_nope_head_dim, self.v_head_dim]
         return tuple(weight.unflatten(0, (-1, sum(sizes))).split(sizes, 1))
 
-    def _refuse_unsupported(self, extras: dict[str, Any]) -> None:
-        if torch.is_grad_enabled() and any(p.requires_grad for p in self.parameters()):
+    def _refuse_unsupported(self, x: Tensor, mask: Tensor, extras: dict[str, Any]) -> None:
+        if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters())):
             raise NotImplementedError("sparse MLA has no backward pass; use torch.no_grad()")
         if self.training and self.attention_dropout > 0:
             raise NotImplementedError("sparse MLA has no dropout; use eval()")
-        if extras.get("output_attentions"):
+        if mask.shape[1] != 1:
+            raise NotImplementedError(
+                f"sparse MLA got an attention_mask for {mask.shape[1]} heads; they share their "
+                "keys, so it takes one for all"
+            )
+        if extras.get("output_attentions", self.config.output_attentions):
             raise NotImplementedError("sparse MLA got output_attentions=True, but forms no weights")
         if extras.get("cu_seq_lens_q") is not None:
             raise NotImplementedError(
@@ -134,7 +140,8 @@ def select(q: Tensor, keys: Tensor, weights: Tensor, visible: Tensor, topk: int)
     """
     batch, length, room = visible.shape
     codes, scales = keys.flatten(0, 1).split([_INDEX_DIM, _INDEX_TOKEN_BYTES - _INDEX_DIM], -1)
-    reach = room - visible.flip(-1).view(torch.uint8).argmax(-1)
+    # A copy, since Inductor cannot view booleans as bytes.
+    reach = room - visible.flip(-1).to(torch.uint8).argmax(-1)
     starts = _first_slots(visible).expand(batch, length)
     logits = indexer.logits(
         q,
