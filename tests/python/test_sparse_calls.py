@@ -97,6 +97,26 @@ def test_int64_values_do_not_wrap():
     check(q, cache, indices, lengths=lengths([2**32 + 3, -(2**32) + 3], torch.int64))
 
 
+@pytest.mark.parametrize("heads", [2, 64])
+def test_offsets_beyond_32_bits(heads, monkeypatch):
+    """Only the touched pages of the buffer ever get host memory."""
+    monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", f"h{max(heads, 16)}_same")
+    try:
+        buffer = torch.empty(2**32 + 2**20, dtype=torch.bfloat16, device=DEVICE)
+    except RuntimeError as error:
+        pytest.skip(f"the address space was refused: {error}")
+    arguments = dict(zip(("q", "cache", "indices"), small(entries=70, heads=heads), strict=True))
+    for num_splits in (1, 2):
+        expected = run(**arguments, num_splits=num_splits)
+        given = arguments | {"out": torch.zeros_like(expected[0])}
+        for name, axis in [("q", 0), ("q", 2), ("cache", 0), ("cache", 1), ("out", 1), ("out", 2)]:
+            x = given[name]
+            strides = list(x.select(axis, 0).contiguous().stride())
+            strides.insert(axis, (2**32 // (x.shape[axis] - 1) // 8 + 1) * 8)
+            far = {name: buffer.as_strided(x.shape, strides).copy_(x)}
+            assert_same(run(**given | far, num_splits=num_splits), expected)
+
+
 def test_out_may_be_the_memory_of_q():
     q, cache, indices = small()
     expected = run(q, cache, indices)
