@@ -13,6 +13,7 @@ template <class Config>
 Status launch_sparse(ptx::Launch launch, const SparseParams& params) {
   if constexpr (Config::kHeads == tile::kWarpgroupRows) {
     static_assert(sizeof(ManyHeadsShared<Config>) <= kMostSharedBytes);
+    launch.cluster_blocks = Config::kPaired ? 2 : 1;
     launch.threads = 4 * tile::kWarpgroupThreads;
     launch.shared_bytes = sizeof(ManyHeadsShared<Config>);
     return ptx::launch<sparse_many_heads<Config>>(launch, params);

@@ -13,7 +13,7 @@
 
 #include <cstdint>
 
-#include "hopper/sparse_loader.h"
+#include "hopper/sparse_fp8_loader.h"
 #include "hopper/sparse_params.h"
 #include "hopper/sparse_queries.h"
 #include "hopper/sparse_ring.h"

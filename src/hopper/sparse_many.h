@@ -10,17 +10,20 @@
 // announced only when the next tile's Q·Kᵀ has been issued, so that their product with the values
 // keeps the tensor cores busy under that tile's softmax.
 //
+// Pairs. Two blocks with neighbouring tiles of heads can share the widening of quantised keys.
+//
 // Bound. The tensor cores and the card's power.
 #pragma once
 
 #include <cstdint>
 #include <type_traits>
 
-#include "hopper/sparse_loader.h"
+#include "hopper/sparse_fp8_loader.h"
 #include "hopper/sparse_params.h"
 #include "hopper/sparse_queries.h"
 #include "hopper/sparse_ring.h"
 #include "ptx/global.h"
+#include "ptx/remote.h"
 #include "ptx/thread.h"
 #include "tile/pipeline.h"
 #include "tile/product.h"
@@ -224,7 +227,7 @@ class ManyHeadsOutput {
   }
 
   ATTENTILE_DEVICE void release_tile() {
-    shared_.hand_over.release(at_, 1);
+    shared_.hand_over.template release<Config::kPaired>(at_, 1);
     at_.advance();
   }
 
@@ -247,7 +250,7 @@ class ManyHeadsOutput {
       tile::start_a_b(quarter(half), weights, values.operand());
     }
     tile::finish<1>(quarter(0));
-    shared_.hand_over.release(at_, 0);
+    shared_.hand_over.template release<Config::kPaired>(at_, 0);
     tile::finish<0>(quarter(1));
     return ends_work;
   }
@@ -305,11 +308,15 @@ void sparse_many_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
   auto& shared = ptx::shared_storage<ManyHeadsShared<Config>>();
   const int warp = tile::warp_index();
   if (warp == 0 && ptx::elect_one()) {
-    shared.hand_over.init(2 * kWarpgroupWarps);
+    shared.hand_over.init((Config::kPaired ? 4 : 2) * kWarpgroupWarps);
     for (ptx::Mbarrier& barrier : shared.weighted) ptx::mbarrier_init(barrier, kWarpgroupWarps);
     ptx::fence_mbarrier_init();
   }
-  ptx::sync_block();
+  if constexpr (Config::kPaired) {
+    ptx::share_with_cluster();
+  } else {
+    ptx::sync_block();
+  }
 
   if (warp < 4) {
     ptx::shrink_registers<kLoaderRegisters>();
@@ -321,6 +328,8 @@ void sparse_many_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
     ptx::grow_registers<kOutputRegisters>();
     ManyHeadsOutput<Config>(params, shared, warp / 4 - 2).run();
   }
+  if constexpr (Config::kPaired)
+    ptx::share_with_cluster();  // the partner still releases tiles here
 }
 
 }  // namespace attentile::hopper

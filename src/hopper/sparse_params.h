@@ -65,7 +65,10 @@ struct SparseParams {
 struct SparseShape {
   attentile_dtype dtype;
   attentile_key_format format;
-  int heads;
+  int heads;  // over 64, they are shared by a pair of blocks
+
+  constexpr int block_heads() const { return lesser(heads, 64); }
+  constexpr int blocks() const { return heads / block_heads(); }
 };
 
 struct SparseKernel {

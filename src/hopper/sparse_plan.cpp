@@ -27,7 +27,8 @@ int64_t block_count(const SparseProblem& problem) {
 }
 
 int64_t head_tiles(const SparseProblem& problem, const SparseChoice& choice) {
-  return ceil_div<int64_t>(problem.heads, choice.kernel->shape.heads);
+  const SparseShape& shape = choice.kernel->shape;
+  return ceil_div<int64_t>(problem.heads, shape.heads) * shape.blocks();
 }
 
 int64_t work_count(const SparseProblem& problem, const SparseChoice& choice) {
@@ -41,8 +42,8 @@ int64_t part_rows(const SparseProblem& problem, const SparseChoice& choice) {
 // Fitted to an H200.
 double estimate_microseconds(const SparseProblem& problem, const SparseChoice& choice,
                              int multiprocessors) {
-  const double heads = choice.kernel->shape.heads;
-  const double step = 1.3 + heads / 100;
+  const double heads = choice.kernel->shape.block_heads();
+  const double step = (1.3 + heads / 100) * (choice.kernel->shape.blocks() == 2 ? 0.8 : 1);
   const double ends = 1 + heads / 32;  // of a work: its queries, and its output
   const double merge = 2 + static_cast<double>(part_rows(problem, choice)) / 800;
   const auto rounds = ceil_div<int64_t>(work_count(problem, choice), multiprocessors);
@@ -60,16 +61,16 @@ bool serves(const SparseKernel& kernel, const SparseProblem& problem) {
 // With num_splits, it judges as for a full card, so that the number of tokens changes nothing.
 std::optional<SparseChoice> choose(SparseProblem problem, int multiprocessors) {
   const bool is_fixed = problem.num_splits > 0;
-  if (is_fixed) problem.batch = problem.tokens = multiprocessors = 1;
+  if (is_fixed) problem.batch = problem.tokens = 1;
   const int64_t most_splits =
       lesser<int64_t>(block_count(problem), is_fixed ? problem.num_splits : kMaxSplits);
   std::optional<SparseChoice> best;
   double least = 0;
   for (const SparseKernel* kernel : sparse_kernels()) {
-    if (!serves(*kernel, problem)) continue;
+    if (!serves(*kernel, problem) || kernel->shape.blocks() > multiprocessors) continue;
     for (SparseChoice choice{kernel, is_fixed ? most_splits : 1}; choice.splits <= most_splits;
          ++choice.splits) {
-      const double time = estimate_microseconds(problem, choice, multiprocessors);
+      const double time = estimate_microseconds(problem, choice, is_fixed ? 1 : multiprocessors);
       if (!best || time < least) {
         best = choice;
         least = time;
@@ -89,10 +90,10 @@ class Plan final : public SparsePlan {
         tiling_{.tokens = Divisor(greater(narrow(problem.tokens), 1)),
                 .splits = Divisor(narrow(choice.splits)),
                 .head_tiles = Divisor(greater(narrow(head_tiles(problem, choice)), 1)),
-                .tile_heads = kernel_.shape.heads,
+                .tile_heads = kernel_.shape.block_heads(),
                 .heads = narrow(problem.heads),
                 .works = narrow(work_count(problem, choice))},
-        blocks_(lesser(tiling_.works, multiprocessors)),
+        blocks_(lesser(tiling_.works, multiprocessors - multiprocessors % kernel_.shape.blocks())),
         sums_offset_(workspace_.add(part_rows(problem, choice) * sizeof(KeySums))),
         values_offset_(
             workspace_.add(part_rows(problem, choice) * sizeof(float) * kLatentChannels)) {}

@@ -8,6 +8,7 @@
 #include "hopper/wide_cursor.h"
 #include "ptx/async_copy.h"
 #include "ptx/mbarrier.h"
+#include "ptx/remote.h"
 #include "tile/pipeline.h"
 #include "tile/registers.h"
 #include "tile/shared.h"
@@ -19,7 +20,8 @@ template <class Row>
 struct SparseConfig {
   using Element = std::conditional_t<Row::kShape.dtype == ATTENTILE_DTYPE_BF16, Bf16, Fp16>;
   static constexpr bool kQuantised = Row::kShape.format == ATTENTILE_KEYS_656_BYTES;
-  static constexpr int kHeads = Row::kShape.heads;
+  static constexpr int kHeads = Row::kShape.block_heads();
+  static constexpr bool kPaired = Row::kShape.blocks() == 2;
 };
 
 inline constexpr int kHalfChannels = kLatentChannels / 2;
@@ -76,12 +78,22 @@ class SparseHandOver {
     pipeline_.wait_empty(at.half(half));
   }
 
-  // Arrives for each lane's copies, and for the warp's other writes.
-  ATTENTILE_DEVICE void fill(const WideCursor& at, int half) {
+  ATTENTILE_DEVICE void send_to_partner(const WideCursor& at, int half, const void* part,
+                                        uint32_t bytes) {
+    ptx::copy_to_remote(part, bytes, pipeline_.full(at.half(half)), ptx::rank_in_cluster() ^ 1);
+  }
+
+  // Arrives for each lane's copies, for the warp's other writes, and for what a partner sends it.
+  ATTENTILE_DEVICE void fill(const WideCursor& at, int half, uint32_t partner_bytes = 0) {
     ptx::Mbarrier& full = pipeline_.full(at.half(half));
     ptx::arrive_after_copies(full);
     ptx::sync_warp();
-    if (ptx::elect_one()) ptx::mbarrier_arrive(full);
+    if (!ptx::elect_one()) return;
+    if (partner_bytes == 0) {
+      ptx::mbarrier_arrive(full);
+    } else {
+      ptx::mbarrier_arrive_expecting(full, partner_bytes);
+    }
   }
 
   // Afterwards products may read the half. A loader could not fence what has yet to land.
@@ -90,8 +102,13 @@ class SparseHandOver {
     ptx::fence_async_proxy();
   }
 
+  template <bool kPaired = false>
   ATTENTILE_DEVICE void release(const WideCursor& at, int half) {
-    pipeline_.release(at.half(half));
+    if constexpr (kPaired) {
+      pipeline_.release_in_pair(at.half(half));
+    } else {
+      pipeline_.release(at.half(half));
+    }
   }
 
  private:

@@ -1,8 +1,9 @@
-// Reading the shared memory of a cluster's other blocks.
+// Reaching the shared memory of a cluster's other blocks.
 #pragma once
 
 #include <cstdint>
 
+#include "ptx/mbarrier.h"
 #include "ptx/thread.h"
 
 namespace attentile::ptx {
@@ -17,6 +18,19 @@ ATTENTILE_DEVICE uint32_t load_remote(const uint32_t& word, int rank) {
       : "r"(shared_address(&word)), "r"(rank)
       : "memory");
   return value;
+}
+
+// Starts a bulk copy of this block's bytes to the same place in the block of that rank, whose own
+// barrier counts them. They are fenced, aligned to 16, and stay as they are until they have landed.
+ATTENTILE_DEVICE void copy_to_remote(const void* shared, uint32_t bytes, Mbarrier& barrier,
+                                     int rank) {
+  asm volatile(
+      "{ .reg .b32 target, barrier;\n"
+      "mapa.shared::cluster.u32 target, %0, %3; mapa.shared::cluster.u32 barrier, %2, %3;\n"
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes"
+      " [target], [%0], %1, [barrier]; }" ::"r"(shared_address(shared)),
+      "r"(bytes), "r"(shared_address(&barrier)), "r"(rank)
+      : "memory");
 }
 
 // A sync_cluster that orders only each block's writes to its own shared memory, and so does not

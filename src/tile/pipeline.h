@@ -63,6 +63,14 @@ class Pipeline {
     if (ptx::elect_one()) ptx::mbarrier_arrive(empty_[at.stage()]);
   }
 
+  // For a pair of blocks that each fill a part of both rings.
+  ATTENTILE_DEVICE void release_in_pair(Cursor<kStages> at) {
+    ptx::sync_warp();
+    if (!ptx::elect_one()) return;
+    ptx::mbarrier_arrive(empty_[at.stage()]);
+    ptx::mbarrier_arrive_remote(empty_[at.stage()], ptx::rank_in_cluster() ^ 1);
+  }
+
  private:
   ptx::Mbarrier full_[kStages];
   ptx::Mbarrier empty_[kStages];

@@ -2,8 +2,7 @@
 # files share a translation unit, so each has a namespace of its own.
 set(tests
   async_copy_test gather_test global_test math_test matrix_test mbarrier_test reduce_test
-  thread_test tma_test
-  wgmma_test wgmma8_test)
+  thread_test tma_test wgmma_test wgmma8_test)
 
 list(TRANSFORM tests APPEND .cu)
 attentile_batch(emulated_sources ${CMAKE_CURRENT_BINARY_DIR}/ptx_tests cpp ${tests})

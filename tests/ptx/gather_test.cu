@@ -3,8 +3,7 @@
 #include "ptx/gather.h"
 #include "ptx/pairs.h"
 
-namespace attentile::test {
-namespace {
+namespace attentile::test::gather_test {
 
 using Gather = DeviceTest;
 using Pairs = DeviceTest;
@@ -51,5 +50,4 @@ TEST_F(Pairs, ExtendSignsAndMultiplyBf16) {
   EXPECT_EQ(words.read(), (std::vector<uint32_t>{0xFFF10012, 0x007FFF80, 0xBB003FC4, 0x7B803FC0}));
 }
 
-}  // namespace
-}  // namespace attentile::test
+}  // namespace attentile::test::gather_test

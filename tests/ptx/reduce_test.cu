@@ -2,8 +2,7 @@
 #include "ptx/reduce.h"
 #include "ptx/remote.h"
 
-namespace attentile::test {
-namespace {
+namespace attentile::test::reduce_test {
 
 using Reduce = DeviceTest;
 using Remote = DeviceTest;
@@ -54,5 +53,4 @@ TEST_F(Remote, ReadsAnotherBlocksSharedMemory) {
             }));
 }
 
-}  // namespace
-}  // namespace attentile::test
+}  // namespace attentile::test::reduce_test

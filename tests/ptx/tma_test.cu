@@ -1,6 +1,7 @@
 #include <array>
 
 #include "harness.h"
+#include "ptx/remote.h"
 #include "ptx/tma.h"
 
 namespace attentile::test::tma_test {
@@ -83,6 +84,22 @@ ATTENTILE_KERNEL(64) void load_two_runs(BulkParams params) {
                    shared.barrier, params.eviction);
   }
   write_out(shared, kMostRows, params.out);
+}
+
+// Each block of a pair numbers one of two rows, and gives it to the other.
+ATTENTILE_KERNEL(64) void exchange_rows(uint16_t* out) {
+  Landing& shared = prepare_landing();
+  ptx::sync_cluster();
+  const int first = 64 * ptx::rank_in_cluster();
+  shared.elements[first + ptx::thread_index()] = first + ptx::thread_index();
+  ptx::fence_async_proxy();
+  ptx::sync_block();
+  if (ptx::thread_index() == 0) {
+    ptx::copy_to_remote(shared.elements + first, 128, shared.barrier, 1 - ptx::rank_in_cluster());
+    ptx::mbarrier_arrive_expecting(shared.barrier, 128);
+  }
+  write_out(shared, 3, out + ptx::block_index() * 3 * 64);
+  ptx::sync_cluster();
 }
 
 using Coordinates = std::array<int32_t, 4>;
@@ -235,6 +252,13 @@ TEST_F(Tma, ABulkLoadCopiesItsBytesInOrderAndNoOthers) {
           << elements << " elements";
     }
   }
+}
+
+TEST_F(Tma, CopiesBetweenBlocks) {
+  const DeviceArray<uint16_t> out(2 * 192);
+  run<exchange_rows>({2, 64, sizeof(Landing), 2}, out.data());
+  EXPECT_EQ(out.read(),
+            tabulate<uint16_t>(2 * 192, [](int i) { return i % 192 < 128 ? i % 192 : 0xAAAA; }));
 }
 
 TEST_F(Tma, TheDriverTakesALayoutAtItsLimits) {

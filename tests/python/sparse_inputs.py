@@ -14,7 +14,7 @@ FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32,
 if ON_CPU:
     KERNELS = [("bf16", 16), ("fp16", 32), ("fp32", 32), ("fp8", 64)]
 else:
-    KERNELS = [("bf16", 16), ("bf16", 64), ("fp16", 32), ("fp8", 16), ("fp8", 64)]
+    KERNELS = [("bf16", 16), ("bf16", 64), ("fp16", 32), ("fp8", 16), ("fp8", 64), ("fp8", 128)]
     KERNELS += [("bf16", 32), ("fp16", 64), ("fp8", 32)] if ON_GPU else []
 
 

@@ -144,7 +144,7 @@ def test_huge_logits(kernel, num_splits):
     assert_same(out, q[..., :512])
 
 
-@pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.parametrize("heads", [16, 64, 128])
 class TestQuantisedKeys:
     @pytest.fixture(autouse=True)
     def pinned(self, heads, monkeypatch):
@@ -174,6 +174,17 @@ class TestQuantisedKeys:
         first = torch.arange(39, device=DEVICE)
         out, lse = run(q, cache, torch.stack([first, first + 1]))
         assert out[0].isfinite().all() and out[1].isnan().all() and lse[:, 1].isnan().all()
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("heads", [64, 128])
+@pytest.mark.parametrize("sm_margin", [0, 1])
+def test_a_pair_of_blocks_gives_the_bits_of_two_lone_ones(heads, sm_margin, monkeypatch):
+    inputs = problem((140 if ON_GPU else 3,), 200, heads, "fp8")
+    monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", "h64_fp8")
+    expected = run(*inputs, num_splits=1)
+    monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", "h128_fp8")
+    assert_same(run(*inputs, num_splits=1, sm_margin=sm_margin), expected)
 
 
 @pytest.mark.parametrize("num_splits", [1, 2])

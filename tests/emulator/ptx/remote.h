@@ -3,11 +3,13 @@
 
 #include <cstdint>
 
+#include "ptx/mbarrier.h"
 #include "ptx/thread.h"
 
 namespace attentile::ptx {
 
 uint32_t load_remote(const uint32_t& word, int rank);
+void copy_to_remote(const void* shared, uint32_t bytes, Mbarrier& barrier, int rank);
 inline void share_with_cluster() { sync_cluster(); }
 
 }  // namespace attentile::ptx

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "ptx/driver.h"
+#include "ptx/remote.h"
 #include "runtime/cluster.h"
 #include "runtime/fault.h"
 
@@ -83,6 +84,25 @@ class ContiguousLoad final : public Load {
   }
 
   const std::byte* source_;
+};
+
+// Reads its source only as it lands.
+class RemoteCopy final : public Load {
+ public:
+  RemoteCopy(Block& source, Block& target, uint32_t offset, uint32_t bytes, MbarrierState& barrier)
+      : Load(target, offset, bytes, barrier), source_(source) {
+    ++source_.copies_in_flight;
+  }
+
+ private:
+  void copy(SharedMemory& shared, uint32_t offset, uint32_t bytes) const override {
+    for (uint32_t at = offset; at < offset + bytes; at += kChunkBytes) {
+      shared.write_chunk_async(at, source_.shared.data() + at);
+    }
+    --source_.copies_in_flight;
+  }
+
+  Block& source_;
 };
 
 class BoxLoad final : public Load {
@@ -221,6 +241,21 @@ void bulk_load(void* shared, const void* global, uint32_t bytes, Mbarrier& barri
   Block& block = *this_thread().block;
   start(std::make_unique<ContiguousLoad>(global, block, offset, bytes,
                                          mbarrier_in(block, barrier, "a bulk load")));
+}
+
+void copy_to_remote(const void* shared, uint32_t bytes, Mbarrier& barrier, int rank) {
+  constexpr const char* kUser = "a copy to another block";
+  if (bytes == 0 || bytes % kChunkBytes != 0 || rank == rank_in_cluster()) {
+    fault("%s has %u bytes for rank %d; it takes a multiple of 16, and not its own rank", kUser,
+          bytes, rank);
+  }
+  Block& source = *this_thread().block;
+  Block& target = this_thread().cluster->block_of_rank(rank, kUser);
+  const uint32_t offset = source.shared.offset_of(shared, bytes, kChunkBytes, kUser);
+  source.shared.settle_fence();
+  source.shared.check_fenced(offset, bytes, kUser);
+  start(std::make_unique<RemoteCopy>(source, target, offset, bytes,
+                                     mbarrier_in(target, barrier, kUser)));
 }
 
 void bulk_add(float* global, const float* shared, uint32_t bytes) {
