@@ -5,9 +5,13 @@
 
 #include "core/append.h"
 #include "core/fp8.h"
+#include "core/indexer.h"
 #include "core/merge.h"
+#include "core/preparation.h"
 #include "core/problem.h"
+#include "core/sparse.h"
 #include "core/status.h"
+#include "core/topk.h"
 
 namespace attentile {
 
@@ -17,6 +21,11 @@ struct Planners {
   AppendPlan::Planner* append_kv;
   MergePlan::Planner* merge_states;
   Fp8Planner* fp8_attention;
+  PreparePlan::Planner* prepare_query;
+  WritePlan::Planner* write_cache;
+  IndexerBackendPlan::Planner* indexer;
+  TopkBackendPlan::Planner* topk;
+  SparsePlan::Planner* sparse_attention;
 };
 
 struct Backend {

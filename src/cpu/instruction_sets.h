@@ -4,7 +4,9 @@
 #include "core/status.h"
 #include "cpu/backward_kernel.h"
 #include "cpu/fp8_kernel.h"
+#include "cpu/indexer_kernel.h"
 #include "cpu/kernel.h"
+#include "cpu/sparse.h"
 
 namespace attentile::cpu {
 
@@ -13,6 +15,8 @@ struct InstructionSet {
   Kernel* kernel;
   const BackwardKernels* backward;
   Fp8Kernel* fp8;
+  IndexerKernel* indexer;
+  SparseKernel* sparse;
 };
 
 // The newest that the processor has, but none newer than the ATTENTILE_CPU_ISA variable names.

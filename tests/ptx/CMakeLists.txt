@@ -1,8 +1,8 @@
 # One set of single-instruction tests, built for the emulator and, given nvcc, for the GPU. The
 # files share a translation unit, so each has a namespace of its own.
 set(tests
-  async_copy_test global_test math_test matrix_test mbarrier_test thread_test tma_test wgmma_test
-  wgmma8_test)
+  async_copy_test gather_test global_test math_test matrix_test mbarrier_test reduce_test
+  thread_test tma_test wgmma_test wgmma8_test)
 
 list(TRANSFORM tests APPEND .cu)
 attentile_batch(emulated_sources ${CMAKE_CURRENT_BINARY_DIR}/ptx_tests cpp ${tests})

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 import attentile
 import harness
 from attentile import _library
+from sparse_inputs import kernel  # noqa: F401 (a fixture)
 
 # Shrinking can take minutes, so the GPU reports a failing example as it found it.
 settings.register_profile(
@@ -56,6 +57,13 @@ def fresh_compiler():
     # one test the graph of another.
     with config.patch(enable_autograd_cache=False):
         yield
+
+
+@pytest.fixture
+def short_turns(monkeypatch):
+    """For the benchmark's timers."""
+    monkeypatch.setattr("attentile._bench.timing._WARM_UP_SECONDS", 1e-3)
+    monkeypatch.setattr("attentile._bench.timing._TIMED_SECONDS", 1e-3)
 
 
 @pytest.fixture(autouse=True)

@@ -1,9 +1,19 @@
 """Drop-in replacements for other attention packages, with their signatures and conventions."""
 
-from attentile.compat import flash_attn, flash_attn_3, flash_mla, mslk, sageattention, triton_fp8
+from attentile.compat import (
+    deep_gemm,
+    flash_attn,
+    flash_attn_3,
+    flash_mla,
+    mslk,
+    sageattention,
+    triton_fp8,
+    vllm,
+)
 from attentile.compat._install import install
 
 __all__ = [
+    "deep_gemm",
     "flash_attn",
     "flash_attn_3",
     "flash_mla",
@@ -11,4 +21,5 @@ __all__ = [
     "mslk",
     "sageattention",
     "triton_fp8",
+    "vllm",
 ]
