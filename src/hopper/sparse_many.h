@@ -328,8 +328,7 @@ void sparse_many_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
     ptx::grow_registers<kOutputRegisters>();
     ManyHeadsOutput<Config>(params, shared, warp / 4 - 2).run();
   }
-  if constexpr (Config::kPaired)
-    ptx::share_with_cluster();  // the partner still releases tiles here
+  if constexpr (Config::kPaired) ptx::sync_cluster();  // the partner still releases tiles here
 }
 
 }  // namespace attentile::hopper
