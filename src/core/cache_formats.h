@@ -1,4 +1,4 @@
-// DeepSeek-V3.2's quantised caches: where a token's bytes lie, and how its scales are chosen.
+// DeepSeek's quantised caches: where a token's bytes lie, and how its scales are chosen.
 // A stored number is its E4M3 code times its group's scale.
 #pragma once
 
@@ -62,6 +62,42 @@ struct IndexFormat {
     return pages.offset(at, 4) + int64_t{pages.page_size.value()} * kIndexChannels;
   }
 };
+
+// DeepSeek-V4's 584 bytes to a token, not side by side either. A page holds each token's 448 codes
+// and 64 rotated channels in BF16. Then come eight bytes for each token: a UE8M0 scale for each 64
+// codes, and one of padding.
+struct V4Format {
+  static constexpr int kChannels = 512;
+  static constexpr int kCodedChannels = kChannels - kRopeChannels;
+  static constexpr int kGroupChannels = 64;
+  static constexpr int kScaleCount = kCodedChannels / kGroupChannels;
+  static constexpr int kRopeAt = kCodedChannels;
+  static constexpr int kDataBytes = kRopeAt + 2 * kRopeChannels;
+  static constexpr int kScaleBytes = kScaleCount + 1;
+  static constexpr int kTokenBytes = kDataBytes + kScaleBytes;
+
+  ATTENTILE_HOST_DEVICE static constexpr int64_t codes(const CachePages& pages, SlotPlace at) {
+    return pages.offset(at, kDataBytes);
+  }
+  ATTENTILE_HOST_DEVICE static constexpr int64_t scales(const CachePages& pages, SlotPlace at) {
+    return pages.offset(at, kScaleBytes) + int64_t{pages.page_size.value()} * kDataBytes;
+  }
+};
+
+// UE8M0 is the exponent field of an FP32 power of two. The byte 0, which no writer gives, reads as
+// zero, and 255 as infinity.
+ATTENTILE_HOST_DEVICE uint8_t to_ue8m0(float power_of_two) {
+  uint32_t bits = 0;
+  memcpy(&bits, &power_of_two, sizeof bits);
+  return static_cast<uint8_t>(bits >> 23U);
+}
+
+ATTENTILE_HOST_DEVICE float from_ue8m0(uint8_t exponent) {
+  const uint32_t bits = uint32_t{exponent} << 23U;
+  float power_of_two = 0;
+  memcpy(&power_of_two, &bits, sizeof bits);
+  return power_of_two;
+}
 
 inline constexpr float kInverseLargestE4m3 = 1.0F / 448;
 

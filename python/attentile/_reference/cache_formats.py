@@ -1,4 +1,4 @@
-"""DeepSeek-V3.2's quantised caches, packed and unpacked in plain PyTorch.
+"""DeepSeek's quantised caches, packed and unpacked in plain PyTorch.
 
 A cache is uint8 [pages, page_size, bytes] or [pages, page_size, 1, bytes], with any page stride.
 """
@@ -9,6 +9,8 @@ from torch import Tensor
 E4M3 = torch.float8_e4m3fn
 SPARSE_TOKEN_BYTES = 656
 INDEX_TOKEN_BYTES = 132
+V4_TOKEN_BYTES = 584
+_V4_DATA_BYTES = 576
 _FLOAT32 = torch.finfo(torch.float32)
 
 
@@ -72,3 +74,35 @@ def unpack_index(cache: Tensor) -> tuple[Tensor, Tensor]:
     page_size = cache.shape[1]
     codes, scales = cache.view(torch.uint8).flatten(1).split([128 * page_size, 4 * page_size], 1)
     return _typed(codes, E4M3).unflatten(1, (page_size, 128)), _typed(scales, torch.float32)
+
+
+def pack_v4(entries: Tensor, *, padded: bool = False) -> Tensor:
+    """Entries [pages, page_size, 512] as uint8 [pages, page_size, 584], by way of BF16.
+
+    With `padded`, pages start at multiples of 576 bytes, as they do in serving engines.
+    """
+    pages, page_size, _ = entries.shape
+    plain, rotated = entries.bfloat16().split([448, 64], -1)
+    codes, scales = quantise(plain.unflatten(-1, (7, 64)))
+    data = torch.cat([_bytes(codes).flatten(-2), _bytes(rotated)], -1)
+    exponents = torch.nn.functional.pad((scales.view(torch.int32) >> 23).to(torch.uint8), (0, 1))
+    page_bytes = page_size * V4_TOKEN_BYTES
+    padding = data.new_zeros(pages, -page_bytes % _V4_DATA_BYTES if padded else 0)
+    cache = torch.cat([data.flatten(1), exponents.flatten(1), padding], 1)
+    return cache[:, :page_bytes].unflatten(1, (page_size, V4_TOKEN_BYTES))
+
+
+def split_v4(cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each [pages, page_size, ...]: 448 E4M3 codes, 7 FP32 scales and 64 rotated BF16 channels."""
+    page_size = cache.shape[1]
+    sizes = [_V4_DATA_BYTES * page_size, 8 * page_size]
+    data, exponents = cache.view(torch.uint8).flatten(1).split(sizes, 1)
+    codes, rotated = data.unflatten(1, (page_size, _V4_DATA_BYTES)).split([448, 128], -1)
+    scales = exponents.unflatten(1, (page_size, 8))[..., :7].int() << 23
+    return _typed(codes, E4M3), _typed(scales, torch.float32), _typed(rotated, torch.bfloat16)
+
+
+def unpack_v4(cache: Tensor) -> Tensor:
+    """The FP32 entries [pages, page_size, 512] that a 584-byte cache stands for."""
+    codes, scales, rotated = split_v4(cache)
+    return torch.cat([codes.float() * scales.repeat_interleave(64, -1), rotated.float()], -1)
