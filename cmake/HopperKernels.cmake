@@ -100,6 +100,7 @@ function(attentile_hopper_sources result extension)
                  hopper/optional_gradients_kernel hopper/line_schedule_kernel
                  hopper/merge_parts_kernel hopper/fp8_channels_kernel hopper/fp8_images_kernel
                  hopper/indexer_kernel hopper/sparse_merge_kernel hopper/topk_kernel
+                 hopper/two_segment_kernel
                  portable/append_kernel portable/convert_kernel portable/merge_kernel
                  portable/prepare_query_kernel portable/write_cache_kernel)
     if(extension STREQUAL "cu")
@@ -111,7 +112,7 @@ function(attentile_hopper_sources result extension)
     endif()
   endforeach()
   foreach(host attention_plan backward_plan decode_plan forward_plan fp8_plan plan_parts tile_choice
-               indexer_plan sparse_plan widened_plan)
+               indexer_plan sparse_plan two_segment_plan widened_plan)
     list(APPEND units ${hopper}/${host}.cpp)
   endforeach()
   set(${result} ${units} ${generated}/kernel_list_${extension}.cpp PARENT_SCOPE)

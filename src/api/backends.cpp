@@ -10,9 +10,11 @@
 #include "cpu/elementwise.h"
 #include "cpu/indexer.h"
 #include "cpu/sparse.h"
+#include "cpu/two_segment.h"
 #include "hopper/attention.h"
 #include "hopper/indexer_plan.h"
 #include "hopper/sparse_params.h"
+#include "hopper/two_segment_params.h"
 #include "portable/elementwise.h"
 
 namespace attentile {
@@ -22,17 +24,30 @@ ATTENTILE_API extern const Planners kEmulatedHopperPlanners;
 
 namespace {
 
-constexpr Planners kCpuPlanners{
-    cpu::plan_attention,     cpu::plan_backward,        cpu::plan_append,      cpu::plan_merge,
-    cpu::plan_fp8_attention, cpu::plan_prepare_query,   cpu::plan_write_cache, cpu::plan_indexer,
-    cpu::plan_topk,          cpu::plan_sparse_attention};
+constexpr Planners kCpuPlanners{cpu::plan_attention,
+                                cpu::plan_backward,
+                                cpu::plan_append,
+                                cpu::plan_merge,
+                                cpu::plan_fp8_attention,
+                                cpu::plan_prepare_query,
+                                cpu::plan_write_cache,
+                                cpu::plan_indexer,
+                                cpu::plan_topk,
+                                cpu::plan_sparse_attention,
+                                cpu::plan_two_segment_attention};
 
 #ifdef ATTENTILE_WITH_HOPPER
-constexpr Planners kHopperPlanners{hopper::plan_attention,     hopper::plan_backward,
-                                   portable::plan_append,      portable::plan_merge,
-                                   hopper::plan_fp8_attention, portable::plan_prepare_query,
-                                   portable::plan_write_cache, hopper::plan_indexer,
-                                   hopper::plan_topk,          hopper::plan_sparse_attention};
+constexpr Planners kHopperPlanners{hopper::plan_attention,
+                                   hopper::plan_backward,
+                                   portable::plan_append,
+                                   portable::plan_merge,
+                                   hopper::plan_fp8_attention,
+                                   portable::plan_prepare_query,
+                                   portable::plan_write_cache,
+                                   hopper::plan_indexer,
+                                   hopper::plan_topk,
+                                   hopper::plan_sparse_attention,
+                                   hopper::plan_two_segment_attention};
 constexpr const Planners* kHopper = &kHopperPlanners;
 #else
 constexpr const Planners* kHopper = nullptr;

@@ -12,6 +12,7 @@
 #include "core/sparse.h"
 #include "core/status.h"
 #include "core/topk.h"
+#include "core/two_segment.h"
 
 namespace attentile {
 
@@ -26,6 +27,7 @@ struct Planners {
   IndexerBackendPlan::Planner* indexer;
   TopkBackendPlan::Planner* topk;
   SparsePlan::Planner* sparse_attention;
+  TwoSegmentPlan::Planner* two_segment_attention;
 };
 
 struct Backend {

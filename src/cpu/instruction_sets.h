@@ -7,6 +7,7 @@
 #include "cpu/indexer_kernel.h"
 #include "cpu/kernel.h"
 #include "cpu/sparse.h"
+#include "cpu/two_segment.h"
 
 namespace attentile::cpu {
 
@@ -17,6 +18,7 @@ struct InstructionSet {
   Fp8Kernel* fp8;
   IndexerKernel* indexer;
   SparseKernel* sparse;
+  TwoSegmentKernel* two_segment;
 };
 
 // The newest that the processor has, but none newer than the ATTENTILE_CPU_ISA variable names.

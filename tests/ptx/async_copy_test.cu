@@ -1,5 +1,6 @@
 #include "harness.h"
 #include "ptx/async_copy.h"
+#include "ptx/partial_copy.h"
 #include "tile/gather.h"
 
 namespace attentile::test::async_copy_test {
@@ -49,6 +50,30 @@ TEST_F(AsyncCopy, CopiesOrZeroesAChunkForEachThread) {
                 return i / 4 % 3 == 0 ? 0 : 1 + 4 * (31 - i / 4) + i % 4;
               }));
   }
+}
+
+struct PartialParams {
+  const uint8_t* in;
+  uint8_t* out;
+};
+
+ATTENTILE_KERNEL(32) void copy_first_bytes(PartialParams params) {
+  auto& shared = ptx::shared_storage<Staging>();
+  const int lane = ptx::lane_index();
+  shared.chunks[lane] = {{~0U, ~0U, ~0U, ~0U}};
+  ptx::copy_async_first(&shared.chunks[lane], reinterpret_cast<uintptr_t>(params.in + 16 * lane),
+                        lane % 17);
+  ptx::wait_for_copies();
+  reinterpret_cast<tile::Chunk*>(params.out)[lane] = shared.chunks[lane];
+}
+
+TEST_F(AsyncCopy, ZerosFollowTheBytesAskedFor) {
+  const auto byte = [](int i) { return static_cast<uint8_t>(1 + i % 200); };
+  const DeviceArray in(tabulate(512, byte));
+  const DeviceArray<uint8_t> out(512);
+  run<copy_first_bytes>({1, 32, sizeof(Staging)}, PartialParams{in.data(), out.data()});
+  EXPECT_EQ(out.read(),
+            tabulate(512, [&](int i) { return i % 16 < i / 16 % 17 ? byte(i) : uint8_t{0}; }));
 }
 
 // Of a tile's 40 rows, the 24 in the middle are gathered.

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <memory>
 
+#include "ptx/partial_copy.h"
 #include "runtime/cluster.h"
 #include "runtime/fault.h"
 
@@ -14,11 +15,8 @@ namespace {
 
 void land(SharedMemory& shared, const ChunkCopy& copy) {
   shared.settle_fence();  // an earlier fence must not cover this write
-  if (copy.source == nullptr) {
-    std::memset(shared.data() + copy.offset, 0, kChunkBytes);
-  } else {
-    std::memcpy(shared.data() + copy.offset, copy.source, kChunkBytes);
-  }
+  std::memset(shared.data() + copy.offset, 0, kChunkBytes);
+  if (copy.bytes > 0) std::memcpy(shared.data() + copy.offset, copy.source, copy.bytes);
 }
 
 int64_t copies_started(const Thread& thread) {
@@ -82,17 +80,22 @@ namespace attentile::ptx {
 using namespace emulator;
 
 void copy_async(void* shared, uintptr_t global, bool exists) {
+  copy_async_first(shared, global, exists ? kChunkBytes : 0);
+}
+
+void copy_async_first(void* shared, uintptr_t global, uint32_t bytes) {
+  if (bytes > kChunkBytes) fault("copy_async reads %u bytes; it takes up to 16", bytes);
   Thread& self = this_thread();
   Block& block = *self.block;
   if (self.cluster->launch().overlaps_previous && !block.waited_for_previous_kernel) {
     fault("copy_async comes before wait_for_previous_kernel");
   }
   const auto* source = std::bit_cast<const std::byte*>(global);
-  if (global % kChunkBytes != 0 || (exists && global == 0)) {
+  if (global % kChunkBytes != 0 || (bytes > 0 && global == 0)) {
     fault("copy_async reads from %p; it must be a multiple of 16, and not null",
           static_cast<const void*>(source));
   }
-  const ChunkCopy copy{exists ? source : nullptr,
+  const ChunkCopy copy{source, bytes,
                        block.shared.offset_of(shared, kChunkBytes, kChunkBytes, "copy_async")};
   block.shared.poison_chunk(copy.offset);
   if (self.copies.empty() && self.cluster->chance().completes_early()) {

@@ -35,7 +35,8 @@ struct BulkAddition {
 };
 
 struct ChunkCopy {
-  const std::byte* source;  // null: zeros
+  const std::byte* source;
+  uint32_t bytes;  // zeros follow them
   uint32_t offset;
 };
 
