@@ -1,5 +1,5 @@
-/* What comes before DeepSeek-V3.2's attention: preparing its queries, and writing its caches.
- * Neither needs a workspace, and each is one launch. See docs/v32-preparation.md.
+/* What comes before DeepSeek's attention: preparing its queries, and writing its caches. Neither
+ * needs a workspace, and each is one launch. See docs/v32-preparation.md and docs/v4-compress.md.
  *
  * Arithmetic is FP32, rounded once to the stored type: to nearest, ties to even, and for E4M3
  * saturated at 448. A row of a rotary table holds 32 cosines and then 32 sines, and turns pair u
@@ -21,6 +21,14 @@ extern "C" {
 
 /* A bit of the error flag. These runs also set ATTENTILE_BAD_ROTARY_POSITION. */
 enum { ATTENTILE_BAD_SLOT = 1 << 11 };
+
+typedef enum attentile_query_format ATTENTILE_ENUM_BASE {
+  ATTENTILE_QUERY_MLA = 0,
+  /* DeepSeek-V4's. latent_dim is 448, and each head [q_latent | q_rope] first gets an RMS norm
+   * without gains. `out` is not FP8, and may be exactly that head. The indexer's heads have their
+   * last 64 channels turned, in interleaved pairs whatever index_interleaved is. */
+  ATTENTILE_QUERY_V4 = 1
+} attentile_query_format;
 
 /* out = [q_latent | q_rope, turned in interleaved pairs], times 1 / q_scale if it is FP8.
  *
@@ -48,6 +56,9 @@ typedef struct attentile_prepare_query_problem {
   int32_t index_interleaved;
   attentile_dtype index_weights_dtype; /* BF16, FP16, FP32, or by default NONE: `dtype` */
   double index_weight_scale;           /* rounded to FP32; default 1 */
+
+  attentile_query_format format;
+  float norm_eps; /* for V4; default 1e-6 */
 } attentile_prepare_query_problem;
 
 /* No output may overlap another or an input, except that `out` may be exactly `q_rope`. */
@@ -77,7 +88,12 @@ typedef enum attentile_write_format ATTENTILE_ENUM_BASE {
   ATTENTILE_WRITE_SPARSE_MLA = 2,
   /* 132 bytes: k after a layer norm, turned and quantised as index_q is. A page holds 128 codes
    * for each of its tokens, and then an FP32 scale for each. */
-  ATTENTILE_WRITE_INDEXER = 3
+  ATTENTILE_WRITE_INDEXER = 3,
+  /* c with its last 64 channels turned, in interleaved pairs: 512 of `dtype`. */
+  ATTENTILE_WRITE_V4_PLAIN = 4,
+  /* The same, rounded to BF16, in 584 bytes. A page holds each token's 448 E4M3 codes and 64 turned
+   * channels in BF16, and then for each token a UE8M0 scale for every 64 codes, and a zero byte. */
+  ATTENTILE_WRITE_V4_584_BYTES = 5
 } attentile_write_format;
 
 typedef struct attentile_write_cache_problem {
@@ -105,12 +121,13 @@ typedef struct attentile_write_cache_problem {
 typedef struct attentile_write_cache_tensors {
   size_t struct_size;
   /* [pages, page_size, ...]. INDEXER's has only the batch stride, which on every back end is a
-   * multiple of 4 bytes, as its address and SPARSE_MLA's strides are. A GPU needs no more of it. */
+   * multiple of 4 bytes, as its address and SPARSE_MLA's strides are. A GPU needs no more of it.
+   * The same holds for V4_584_BYTES, with 8 bytes. */
   attentile_output cache;
   const void* slots;            /* [tokens]: page * page_size + offset; negative for padding */
   const void* positions;        /* [tokens]; those of padding may be anything */
   attentile_input k;            /* [tokens, 512], or for INDEXER [tokens, 128] */
-  attentile_input k_rope;       /* [tokens, 64]; INDEXER has none */
+  attentile_input k_rope;       /* [tokens, 64]; INDEXER and V4's formats have none */
   attentile_input rotary_table; /* [rotary_tokens, 64] */
   const void* norm_weight;      /* one for each channel of k */
   const void* norm_bias;        /* likewise, for INDEXER; null means 0 */

@@ -4,7 +4,7 @@ import importlib as _importlib
 import types as _types
 import typing as _typing
 
-from attentile import indexer, mla
+from attentile import indexer, mla, v4
 from attentile._append import append_kv
 from attentile._attention import attention, check_errors, explain, is_supported, workspace_bytes
 from attentile._fp8 import fp8_attention
@@ -26,6 +26,7 @@ __all__ = [
     "mla",
     "schedule",
     "topk",
+    "v4",
     "workspace_bytes",
 ]
 

@@ -1,4 +1,4 @@
-"""What comes before DeepSeek-V3.2's attention: preparing its queries, and writing its caches."""
+"""What comes before DeepSeek's attention: preparing its queries, and writing its caches."""
 
 from typing import Any
 
@@ -12,6 +12,8 @@ from attentile._library import ops
 _prepare_query = ops.prepare_query.default
 _write_mla_cache = ops.write_mla_cache.default
 _write_index_cache = ops.write_index_cache.default
+_prepare_v4_query = ops.prepare_v4_query.default
+_write_v4_cache = ops.write_v4_cache.default
 
 _FP8 = torch.float8_e4m3fn
 _LATENT_DIM = 512
@@ -69,40 +71,73 @@ def prepare_query(
         ValueError: An argument has a wrong shape, dtype, device or value, or needs a gradient.
         NotImplementedError: The call is valid, but its back end cannot serve it.
     """
-    index_tensors = {
-        "index_weights": index_weights, "index_rotary_table": index_rotary_table,
-        "index_q_out": index_q_out, "index_weights_out": index_weights_out,
-    }  # fmt: skip
     q_scales = _split_scale("q_scale", q_scale)
     _check_tensors(
         {"q_rope": q_rope, "positions": positions, "rotary_table": rotary_table},
-        {"q_latent": q_latent, "q_scale": q_scales[0], "index_q": index_q, "out": out}
-        | index_tensors,
-    )
+        {
+            "q_latent": q_latent, "q_scale": q_scales[0], "index_q": index_q, "out": out,
+            "index_weights": index_weights, "index_rotary_table": index_rotary_table,
+            "index_q_out": index_q_out, "index_weights_out": index_weights_out,
+        },
+    )  # fmt: skip
     if out is None:
         width = _ROPE_DIM if q_latent is None else _LATENT_DIM + _ROPE_DIM
         out = q_rope.new_empty((*q_rope.shape[:2], width), dtype=None if q_scale is None else _FP8)
-    if index_q is None:
-        for name, x in index_tensors.items():
-            if x is not None:
-                raise ValueError(f"{name} was given without index_q")
-    elif index_weights is None:
-        raise ValueError("index_q was given without index_weights")
-    else:
-        if index_q_out is None:
-            index_q_out = index_q.new_empty(index_q.shape, dtype=_FP8)
-        if index_weights_out is None:
-            index_weights_out = index_q.new_empty(index_q.shape[:2], dtype=torch.float32)
-    if index_weight_scale is None:
-        heads = index_q.shape[1] if index_q is not None and index_q.dim() == 3 else 1
-        index_weight_scale = (_INDEX_DIM * max(heads, 1)) ** -0.5
+    if index_q is None and index_rotary_table is not None:
+        raise ValueError("index_rotary_table was given without index_q")
+    outputs = (out, *_index_outputs(index_q, index_weights, index_q_out, index_weights_out))
     _run(
-        _prepare_query, (out, index_q_out, index_weights_out), q_rope, positions, rotary_table,
-        q_latent, *q_scales, index_q, index_weights, index_rotary_table,
-        _arguments.flag("index_interleaved", index_interleaved),
-        _arguments.real("index_weight_scale", index_weight_scale),
+        _prepare_query, outputs, q_rope, positions, rotary_table, q_latent, *q_scales, index_q,
+        index_weights, index_rotary_table, _arguments.flag("index_interleaved", index_interleaved),
+        _weight_scale(index_weight_scale, index_q),
     )  # fmt: skip
-    return out if index_q is None else (out, index_q_out, index_weights_out)
+    return out if index_q is None else outputs
+
+
+def prepare_v4_query(
+    q: Tensor,
+    *,
+    positions: Tensor,
+    rotary_table: Tensor,
+    norm_eps: float = 1e-6,
+    index_q: Tensor | None = None,
+    index_weights: Tensor | None = None,
+    index_weight_scale: float | None = None,
+    out: Tensor | None = None,
+    index_q_out: Tensor | None = None,
+    index_weights_out: Tensor | None = None,
+) -> Any:
+    """Normalises and turns V4's queries, and turns and quantises its indexer's, in one launch.
+
+    RoPE turns the last 64 channels of both, in pairs of neighbours. What is not listed here is as
+    in `mla.prepare_query`.
+
+    Args:
+        q: [T, H, 512]. Each head gets an RMS norm without gains, and then RoPE.
+        norm_eps: Added to the mean square.
+        index_q: [T, G, 128], which gets no norm.
+        out: Where to write the query. It may be `q` itself.
+
+    Returns:
+        The query, like `q`. With `index_q`, a tuple of that, the indexer's float8_e4m3fn query
+        [T, G, 128] and its float32 weights [T, G].
+    """
+    _check_tensors(
+        {"q": q, "positions": positions, "rotary_table": rotary_table},
+        {
+            "index_q": index_q, "index_weights": index_weights, "out": out,
+            "index_q_out": index_q_out, "index_weights_out": index_weights_out,
+        },
+    )  # fmt: skip
+    if out is None:
+        out = q.new_empty(q.shape)
+    outputs = (out, *_index_outputs(index_q, index_weights, index_q_out, index_weights_out))
+    _run(
+        _prepare_v4_query, outputs, q, positions, rotary_table, None, None, None, index_q,
+        index_weights, None, True, _weight_scale(index_weight_scale, index_q),
+        _arguments.real("norm_eps", norm_eps),
+    )  # fmt: skip
+    return out if index_q is None else outputs
 
 
 def write_mla_cache(
@@ -200,6 +235,66 @@ def write_index_cache(
     )  # fmt: skip
 
 
+def write_v4_cache(
+    cache: Tensor,
+    k: Tensor,
+    *,
+    slots: Tensor,
+    positions: Tensor,
+    rotary_table: Tensor,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+) -> None:
+    """Normalises, turns and quantises the new entries of V4's window, and puts them in their slots.
+
+    It is one launch. What is not listed here is as in `mla.write_cache`.
+
+    Args:
+        cache: [pages, page_size, W] or [pages, page_size, 1, W], which is never copied. W = 512
+            holds `k`'s dtype. W = 584, in any type of one byte and with contiguous pages, holds the
+            entry rounded to bfloat16, with its first 448 channels quantised in groups of 64.
+        k: [T, 512], both key and value. After the norm, RoPE turns its last 64 channels in pairs of
+            neighbours.
+        norm_weight: [512], the gains of an RMS norm. Without them there is no norm.
+    """
+    _check_tensors(
+        {
+            "k": k, "cache": cache, "slots": slots, "positions": positions,
+            "rotary_table": rotary_table,
+        },
+        {"norm_weight": norm_weight},
+    )  # fmt: skip
+    _run(
+        _write_v4_cache, (cache,), k, slots, positions, rotary_table, norm_weight,
+        _arguments.real("norm_eps", norm_eps),
+    )  # fmt: skip
+
+
+def _index_outputs(
+    index_q: Tensor | None, weights: Tensor | None, q_out: Tensor | None, weights_out: Tensor | None
+) -> tuple[Tensor | None, Tensor | None]:
+    if index_q is None:
+        given = {"index_weights": weights, "index_q_out": q_out, "index_weights_out": weights_out}
+        for name, x in given.items():
+            if x is not None:
+                raise ValueError(f"{name} was given without index_q")
+        return None, None
+    if weights is None:
+        raise ValueError("index_q was given without index_weights")
+    if q_out is None:
+        q_out = index_q.new_empty(index_q.shape, dtype=_FP8)
+    if weights_out is None:
+        weights_out = index_q.new_empty(index_q.shape[:2], dtype=torch.float32)
+    return q_out, weights_out
+
+
+def _weight_scale(given: float | None, index_q: Tensor | None) -> float:
+    if given is None:
+        heads = index_q.shape[1] if index_q is not None and index_q.dim() == 3 else 1
+        given = (_INDEX_DIM * max(heads, 1)) ** -0.5
+    return _arguments.real("index_weight_scale", given)
+
+
 def _split_scale(name: str, value: object) -> tuple[Tensor | None, float | None]:
     if value is None or isinstance(value, Tensor):
         return value, None
@@ -229,6 +324,8 @@ def _run(operator: Any, outputs: tuple[Tensor | None, ...], *inputs: object) -> 
 
 
 _kernels = torch.library.Library("attentile", "IMPL", "Autograd")
-for _operator in (_prepare_query, _write_mla_cache, _write_index_cache):
+for _operator in (
+    _prepare_query, _prepare_v4_query, _write_mla_cache, _write_index_cache, _write_v4_cache,
+):  # fmt: skip
     _kernels.impl(_operator, torch.library.fallthrough_kernel)
     torch.library.register_fake(_operator, lambda *arguments: None)

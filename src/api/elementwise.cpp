@@ -54,7 +54,7 @@ Problem default_problem() {
   problem.device = ATTENTILE_DEVICE_CPU;
   problem.cpu_threads = 1;
   if constexpr (std::is_same_v<Problem, PrepareProblem>) problem.index_weight_scale = 1;
-  if constexpr (std::is_same_v<Problem, WriteProblem>) problem.norm_eps = 1e-6F;
+  if constexpr (requires { problem.norm_eps; }) problem.norm_eps = 1e-6F;
   return problem;
 }
 

@@ -55,26 +55,53 @@ Status check_index_tensors(const PrepareProblem& problem, PrepareTensors& tensor
                       used);
 }
 
-Status check_cache(const WriteProblem& problem, attentile_output& cache) {
-  const attentile_dtype dtype = cache_dtype(problem);
-  const Shape slots{false, problem.pages, problem.page_size, 1};
-  if (problem.format == ATTENTILE_WRITE_INDEXER) {
-    ATTENTILE_TRY(check_output("cache", cache, {false, problem.pages, 1, 1}, dtype,
-                               problem.page_size * IndexFormat::kTokenBytes));
-  } else if (problem.format == ATTENTILE_WRITE_SPARSE_MLA) {
-    ATTENTILE_TRY(check_output("cache", cache, slots, dtype, SparseFormat::kTokenBytes));
-  } else {
-    return check_output("cache", cache, slots, dtype, kLatentChannels + kRopeChannels);
+Status check_query_format(PrepareProblem& problem) {
+  ATTENTILE_TRY(check_range("format", problem.format, 0, ATTENTILE_QUERY_V4));
+  if (problem.format == ATTENTILE_QUERY_MLA) {
+    if (problem.latent_dim == 0 || problem.latent_dim == kLatentChannels) return {};
+    return invalid_argument("latent_dim is %" PRId64 "; it must be %d, or 0", problem.latent_dim,
+                            kLatentChannels);
   }
-  if ((cache.strides.batch | cache.strides.token) % 4 != 0) {
-    return invalid_argument("cache has strides (%" PRId64 ", %" PRId64
-                            "); its FP32 scales need multiples of 4 bytes",
-                            cache.strides.batch, cache.strides.token);
+  if (problem.latent_dim != V4Format::kCodedChannels) {
+    return invalid_argument("latent_dim is %" PRId64 "; V4's must be %d", problem.latent_dim,
+                            V4Format::kCodedChannels);
   }
-  return check_pointer("cache", cache.data, true, true, 4);
+  if (problem.out_dtype != problem.dtype) {
+    return invalid_argument("out_dtype is %s; V4's must be dtype, %s",
+                            dtype_name(problem.out_dtype), dtype_name(problem.dtype));
+  }
+  problem.index_interleaved = 1;
+  return check_norm_eps(problem.norm_eps);
 }
 
 }  // namespace
+
+Status check_norm_eps(float norm_eps) {
+  if (std::isfinite(norm_eps) && norm_eps >= 0) return {};
+  return invalid_argument("norm_eps is %g; it must be finite, and not negative", norm_eps);
+}
+
+Status check_cache(attentile_output& cache, attentile_write_format format, attentile_dtype dtype,
+                   const Shape& slots, int64_t plain_width) {
+  constexpr attentile_dtype kByte = ATTENTILE_DTYPE_FP8_E4M3;
+  const bool has_584_bytes = format == ATTENTILE_WRITE_V4_584_BYTES;
+  if (format == ATTENTILE_WRITE_INDEXER || has_584_bytes) {
+    const int token_bytes = has_584_bytes ? V4Format::kTokenBytes : IndexFormat::kTokenBytes;
+    ATTENTILE_TRY(check_output("cache", cache, {false, slots.batch, 1, 1}, kByte,
+                               slots.tokens * token_bytes));
+  } else if (format == ATTENTILE_WRITE_SPARSE_MLA) {
+    ATTENTILE_TRY(check_output("cache", cache, slots, kByte, SparseFormat::kTokenBytes));
+  } else {
+    return check_output("cache", cache, slots, dtype, plain_width);
+  }
+  const int alignment = has_584_bytes ? V4Format::kScaleBytes : 4;
+  if ((cache.strides.batch | cache.strides.token) % alignment != 0) {
+    return invalid_argument("cache has strides (%" PRId64 ", %" PRId64
+                            "); its scales need multiples of %d bytes",
+                            cache.strides.batch, cache.strides.token, alignment);
+  }
+  return check_pointer("cache", cache.data, true, true, alignment);
+}
 
 Status validate_problem(PrepareProblem& problem) {
   ATTENTILE_TRY(check_float_dtype("dtype", problem.dtype));
@@ -86,10 +113,7 @@ Status validate_problem(PrepareProblem& problem) {
   }
   ATTENTILE_TRY(check_count("tokens", problem.tokens));
   ATTENTILE_TRY(check_count("heads", problem.heads));
-  if (problem.latent_dim != 0 && problem.latent_dim != kLatentChannels) {
-    return invalid_argument("latent_dim is %" PRId64 "; it must be %d, or 0", problem.latent_dim,
-                            kLatentChannels);
-  }
+  ATTENTILE_TRY(check_query_format(problem));
   ATTENTILE_TRY(check_count("rotary_tokens", problem.rotary_tokens));
   ATTENTILE_TRY(check_fp32_or(problem.dtype, "rotary_dtype", problem.rotary_dtype));
   return check_index_options(problem);
@@ -115,7 +139,7 @@ Status validate_tensors(const PrepareProblem& problem, PrepareTensors& tensors) 
 Status validate_problem(WriteProblem& problem) {
   ATTENTILE_TRY(check_float_dtype("dtype", problem.dtype));
   ATTENTILE_TRY(check_cpu_threads(problem.cpu_threads));
-  ATTENTILE_TRY(check_range("format", problem.format, 0, ATTENTILE_WRITE_INDEXER));
+  ATTENTILE_TRY(check_range("format", problem.format, 0, ATTENTILE_WRITE_V4_584_BYTES));
   if (problem.tight_scales != 0 && problem.format != ATTENTILE_WRITE_SPARSE_MLA) {
     return invalid_argument("tight_scales is set, but only the 656-byte format has that choice");
   }
@@ -125,10 +149,7 @@ Status validate_problem(WriteProblem& problem) {
   if (problem.norm_dtype != ATTENTILE_DTYPE_NONE) {
     ATTENTILE_TRY(check_fp32_or(problem.dtype, "norm_dtype", problem.norm_dtype));
   }
-  if (!std::isfinite(problem.norm_eps) || problem.norm_eps < 0) {
-    return invalid_argument("norm_eps is %g; it must be finite, and not negative",
-                            problem.norm_eps);
-  }
+  ATTENTILE_TRY(check_norm_eps(problem.norm_eps));
   ATTENTILE_TRY(check_count("tokens", problem.tokens));
   ATTENTILE_TRY(check_pool(problem.pages, problem.page_size));
   ATTENTILE_TRY(check_range("pages * page_size", problem.pages * problem.page_size, 0, INT32_MAX));
@@ -141,12 +162,15 @@ Status validate_tensors(const WriteProblem& problem, WriteTensors& tensors) {
   const bool normalises = problem.norm_dtype != ATTENTILE_DTYPE_NONE;
   const int norm_bytes = element_bytes(problem.norm_dtype);
   const Shape rows = token_rows(problem.tokens);
-  ATTENTILE_TRY(check_cache(problem, tensors.cache));
+  const int width = is_v4(problem.format) ? V4Format::kChannels : kLatentChannels + kRopeChannels;
+  ATTENTILE_TRY(check_cache(tensors.cache, problem.format, cache_dtype(problem),
+                            {false, problem.pages, problem.page_size, 1}, width));
   ATTENTILE_TRY(check_numbers("slots", tensors.slots, problem.int64_slots, problem.tokens));
   ATTENTILE_TRY(
       check_numbers("positions", tensors.positions, problem.int64_positions, problem.tokens));
   ATTENTILE_TRY(check_tensor("k", tensors.k, rows, problem.dtype));
-  ATTENTILE_TRY(check_tensor("k_rope", tensors.k_rope, rows, problem.dtype, !is_index));
+  ATTENTILE_TRY(check_tensor("k_rope", tensors.k_rope, rows, problem.dtype,
+                             !is_index && !is_v4(problem.format)));
   ATTENTILE_TRY(check_tensor("rotary_table", tensors.rotary_table,
                              token_rows(problem.rotary_tokens), problem.rotary_dtype));
   ATTENTILE_TRY(check_pointer("norm_weight", tensors.norm_weight, normalises, false, norm_bytes));

@@ -7,6 +7,7 @@
 
 #include "attentile/preparation.h"
 #include "core/cache_formats.h"
+#include "core/checks.h"
 #include "core/elementwise.h"
 #include "core/numeric.h"
 #include "core/problem.h"
@@ -27,6 +28,15 @@ Status validate_problem(PrepareProblem& problem);
 Status validate_tensors(const PrepareProblem& problem, PrepareTensors& tensors);
 Status validate_problem(WriteProblem& problem);
 Status validate_tensors(const WriteProblem& problem, WriteTensors& tensors);
+
+Status check_norm_eps(float norm_eps);
+// `plain_width` and `dtype` are those of a format without scales.
+Status check_cache(attentile_output& cache, attentile_write_format format, attentile_dtype dtype,
+                   const Shape& slots, int64_t plain_width);
+
+inline bool is_v4(attentile_write_format format) {
+  return format == ATTENTILE_WRITE_V4_PLAIN || format == ATTENTILE_WRITE_V4_584_BYTES;
+}
 
 inline constexpr int kRopePairs = kRopeChannels / 2;
 
@@ -110,7 +120,9 @@ class SlotMap {
 
 // The type in which a cache's strides count.
 inline attentile_dtype cache_dtype(const WriteProblem& problem) {
-  return problem.format == ATTENTILE_WRITE_MLA ? problem.dtype : ATTENTILE_DTYPE_FP8_E4M3;
+  const bool is_plain =
+      problem.format == ATTENTILE_WRITE_MLA || problem.format == ATTENTILE_WRITE_V4_PLAIN;
+  return is_plain ? problem.dtype : ATTENTILE_DTYPE_FP8_E4M3;
 }
 
 // What both norms multiply by.

@@ -1,16 +1,14 @@
 // prepare_query and write_cache on the CPU.
 #include "core/preparation.h"
 
-#include <algorithm>
 #include <array>
-#include <cmath>
 #include <cstdint>
 #include <memory>
-#include <span>
 #include <string>
 
 #include "core/append.h"
 #include "core/validate.h"
+#include "cpu/channels.h"
 #include "cpu/convert.h"
 #include "cpu/elementwise.h"
 #include "cpu/tasks.h"
@@ -18,50 +16,8 @@
 namespace attentile::cpu {
 namespace {
 
-using Channels = std::span<float>;
-using Angles = std::array<float, kRopeChannels>;  // cosines, then sines
 using MlaRow = std::array<float, kLatentChannels + kRopeChannels>;
 using IndexRow = std::array<float, kIndexChannels>;
-
-void read(const attentile_input& tensor, attentile_dtype dtype, int64_t token, int64_t head,
-          Channels row) {
-  read_row(tensor, dtype, offset_of(tensor.strides, 0, token, head), narrow(std::ssize(row)),
-           row.data());
-}
-
-void write(Channels row, attentile_dtype dtype, void* data, int64_t offset) {
-  with_stored_type(dtype, [&]<class Stored>(Stored) {
-    std::ranges::transform(row, static_cast<Stored*>(data) + offset,
-                           [](float value) { return from_float<Stored>(value); });
-  });
-}
-
-Angles read_angles(const attentile_input& table, attentile_dtype dtype, int32_t position) {
-  Angles angles;
-  read(table, dtype, position, 0, angles);
-  return angles;
-}
-
-// The row's first 64 channels.
-void rotate(Channels row, const Angles& angles, bool interleaved) {
-  for (int pair = 0; pair < kRopePairs; ++pair) {
-    float& first = row[interleaved ? 2 * pair : pair];
-    float& second = row[interleaved ? 2 * pair + 1 : pair + kRopePairs];
-    const float old_first = first;
-    first = rotated(first, second, true, angles[pair], angles[kRopePairs + pair]);
-    second = rotated(second, old_first, false, angles[pair], angles[kRopePairs + pair]);
-  }
-}
-
-// Writes the group's codes, and returns their scale.
-float quantise(Channels group, bool is_tight, void* data, int64_t offset) {
-  float largest = 0;
-  for (const float value : group) largest = greater(largest, std::fabs(value));
-  const float scale = is_tight ? tight_scale(largest) : power_of_two_scale(largest).scale;
-  for (float& value : group) value /= scale;
-  write(group, ATTENTILE_DTYPE_FP8_E4M3, data, offset);
-  return scale;
-}
 
 void prepare_heads(const PrepareProblem& problem, const PrepareTensors& tensors, int32_t token,
                    int32_t position) {
@@ -74,6 +30,10 @@ void prepare_heads(const PrepareProblem& problem, const PrepareTensors& tensors,
   for (int64_t head = 0; head < problem.heads; ++head) {
     if (!latent.empty()) read(tensors.q_latent, problem.dtype, token, head, latent);
     read(tensors.q_rope, problem.dtype, token, head, rope);
+    if (problem.format == ATTENTILE_QUERY_V4) {
+      const float normaliser = norm_factor(row, problem.norm_eps);
+      for (float& value : row) value *= normaliser;
+    }
     rotate(rope, angles, true);
     for (float& value : row) value *= factor;
     write(row, problem.out_dtype, tensors.out.data, offset_of(tensors.out.strides, 0, token, head));
@@ -86,12 +46,14 @@ void prepare_index_heads(const PrepareProblem& problem, const PrepareTensors& te
       read_angles(tensors.index_rotary_table, problem.index_rotary_dtype, position);
   const attentile_output& codes = tensors.index_q_out;
   const attentile_output& weights = tensors.index_weights_out;
+  const int first_turned =
+      problem.format == ATTENTILE_QUERY_V4 ? kIndexChannels - kRopeChannels : 0;
   for (int64_t head = 0; head < problem.index_heads; ++head) {
     IndexRow row;
     float weight = 0;
     read(tensors.index_q, problem.dtype, token, head, row);
     read(tensors.index_weights, problem.index_weights_dtype, token, head, {&weight, 1});
-    rotate(row, angles, problem.index_interleaved != 0);
+    rotate(Channels(row).subspan(first_turned), angles, problem.index_interleaved != 0);
     const float scale = quantise(row, false, codes.data, offset_of(codes.strides, 0, token, head));
     static_cast<float*>(weights.data)[offset_of(weights.strides, 0, token, head)] =
         weight * scale * static_cast<float>(problem.index_weight_scale);
@@ -132,9 +94,7 @@ void normalise(const WriteProblem& problem, const WriteTensors& tensors, Channel
     for (const float value : row) sum += value;
     for (float& value : row) value -= static_cast<float>(sum / channels);
   }
-  double squares = 0;
-  for (const float value : row) squares += value * value;
-  const float factor = inverse_root_mean(static_cast<float>(squares), channels, problem.norm_eps);
+  const float factor = norm_factor(row, problem.norm_eps);
   MlaRow weight;
   read_row({tensors.norm_weight, {}}, problem.norm_dtype, 0, channels, weight.data());
   for (int channel = 0; channel < channels; ++channel) {
@@ -189,6 +149,16 @@ void write_index_key(const WriteProblem& problem, const WriteTensors& tensors, i
   write_scale(scale, cache, IndexFormat::scale(pages, placement.place));
 }
 
+void write_v4_key(const WriteProblem& problem, const WriteTensors& tensors, int32_t token,
+                  const Placement& placement, const EntryCache& cache) {
+  std::array<float, V4Format::kChannels> row;
+  read(tensors.k, problem.dtype, token, 0, row);
+  normalise(problem, tensors, row);
+  rotate(Channels(row).last(kRopeChannels),
+         read_angles(tensors.rotary_table, problem.rotary_dtype, placement.position), true);
+  store_entry(row, cache, placement.place);
+}
+
 class WriteOnCpu final : public WritePlan {
  public:
   using WritePlan::WritePlan;
@@ -201,6 +171,7 @@ class WriteOnCpu final : public WritePlan {
     for (int32_t token = 0; token < problem().tokens; ++token) errors |= map.find(token).errors;
     ATTENTILE_TRY(check_error_bits(errors));
 
+    const EntryCache entries(tensors.cache, problem().format, problem().dtype, problem().page_size);
     const bool is_index = problem().format == ATTENTILE_WRITE_INDEXER;
     const int64_t channels = is_index ? kIndexChannels : kLatentChannels;
     for_each_row(stream, problem().cpu_threads, problem().tokens, channels, [&](int64_t row) {
@@ -208,6 +179,8 @@ class WriteOnCpu final : public WritePlan {
       const Placement placement = map.find(token);
       if (!placement.is_written) return;
       if (is_index) return write_index_key(problem(), tensors, token, placement, map.pages());
+      if (is_v4(problem().format))
+        return write_v4_key(problem(), tensors, token, placement, entries);
       write_mla_key(problem(), tensors, token, placement);
     });
     return {};

@@ -194,6 +194,12 @@ ATTENTILE_DEVICE Values times(Values share, float factor) {
   return share;
 }
 
+ATTENTILE_DEVICE float sum_over_warp(float value) {
+  ATTENTILE_UNROLL
+  for (int mask = 1; mask < kWarpLanes; mask *= 2) value += ptx::shuffle_xor(value, mask);
+  return value;
+}
+
 // Of the octet's 128 channels, NaNs aside.
 ATTENTILE_DEVICE float largest_magnitude(const Values& first, const Values& second) {
   float largest = 0;

@@ -1,5 +1,5 @@
-// prepare_query on the GPU. A warp takes up to four heads of one token, MLA's or the indexer's, and
-// asks for all their bytes before it uses any. A prefill is bound by memory.
+// prepare_query on the GPU. A warp takes up to four heads of one token, attention's or the
+// indexer's, and asks for all their bytes before it uses any. A prefill is bound by memory.
 //
 // A small call, which does not fill the card, is bound by the chain of reads from position to
 // angles. So it guesses the position and brings its inputs to L2 before the wait for the previous
@@ -44,6 +44,7 @@ struct Params {
   float weight_scale;
   bool to_fp8;
   bool index_interleaved;
+  float norm_eps;  // V4's
 };
 
 struct Task {
@@ -161,6 +162,55 @@ ATTENTILE_DEVICE void prepare_mla_heads(const Params& params, const Task& task) 
               share_of<Stored>(times(turned(values_of(rope), finder.angles()), factor)));
 }
 
+// The last octet's second pass is a head's rotary part.
+template <class Element, bool kIsSmall>
+ATTENTILE_DEVICE void prepare_v4_heads(const Params& params, const Task& task) {
+  constexpr int kMostHeads = kIsSmall ? 1 : kWarpOctets;
+  const PrepareTensors& tensors = params.tensors;
+  AngleFinder<Element, kIsSmall> finder(params, params.table, task.token);
+  const bool turns = octet_in_warp() == kWarpOctets - 1;
+  const int channel = lane_in_warp() * kWideChunk;
+  const auto source = [&](int head, int pass) {
+    const bool is_rope = pass == 1 && turns;
+    const int first = is_rope ? first_channel<true>(0) : channel + pass * kPassChannels;
+    const char* row = is_rope ? task.row(tensors.q_rope, sizeof(Element), head)
+                              : task.row(tensors.q_latent, sizeof(Element), head);
+    return row + first * sizeof(Element);
+  };
+  if constexpr (kIsSmall) ptx::prefetch_to_l2(source(0, lane_in_warp() % kLatentPasses));
+  finder.start();
+
+  Share<Element> given[kMostHeads][kLatentPasses];
+  ATTENTILE_UNROLL
+  for (int head = 0; head < kMostHeads; ++head) {
+    ATTENTILE_UNROLL
+    for (int pass = 0; pass < kLatentPasses; ++pass) {
+      if (head < task.heads) given[head][pass] = load_eight<Element>(source(head, pass), 0);
+    }
+  }
+  if (!finder.find()) return;
+
+  const Values angles = finder.angles();
+  ATTENTILE_UNROLL
+  for (int head = 0; head < kMostHeads; ++head) {
+    if (head >= task.heads) continue;
+    const Values low = values_of(given[head][0]);
+    Values high = values_of(given[head][1]);
+    float squares = 0;
+    ATTENTILE_UNROLL
+    for (int i = 0; i < kWideChunk; ++i) {
+      squares = ptx::fma(low.at[i], low.at[i], ptx::fma(high.at[i], high.at[i], squares));
+    }
+    const float factor =
+        inverse_root_mean(sum_over_warp(squares), V4Format::kChannels, params.norm_eps);
+    high = times(high, factor);
+    if (turns) high = turned(high, angles);
+    char* out_row = task.row(tensors.out, sizeof(Element), head);
+    store_eight(out_row, channel, share_of<Element>(times(low, factor)));
+    store_eight(out_row, channel + kPassChannels, share_of<Element>(high));
+  }
+}
+
 // As bits, since a conversion here would hold up the loads that follow.
 ATTENTILE_DEVICE uint32_t load_weight(const void* weight, attentile_dtype dtype) {
   return dtype == ATTENTILE_DTYPE_FP32 ? *static_cast<const uint32_t*>(weight)
@@ -173,8 +223,10 @@ ATTENTILE_DEVICE float weight_of(uint32_t bits, attentile_dtype dtype) {
   return dtype == ATTENTILE_DTYPE_BF16 ? ptx::to_float(Bf16{half}) : ptx::to_float(Fp16{half});
 }
 
-template <class Element, bool kInterleaved, bool kIsSmall>
+// RoPE turns the 64 channels from kRopeAt.
+template <class Element, bool kInterleaved, bool kIsSmall, int kRopeAt = 0>
 ATTENTILE_DEVICE void prepare_index_heads(const Params& params, const Task& task) {
+  constexpr int kRestAt = kRopeChannels - kRopeAt;
   const PrepareTensors& tensors = params.tensors;
   AngleFinder<Element, kIsSmall> finder(params, params.index_table, task.token);
   const int head = task.own_head();
@@ -189,8 +241,8 @@ ATTENTILE_DEVICE void prepare_index_heads(const Params& params, const Task& task
   }
   finder.start();
 
-  const auto given_rope = load_share<Element, kInterleaved>(row);
-  const auto given_rest = load_share<Element>(row, kRopeChannels);
+  const auto given_rope = load_share<Element, kInterleaved>(row, kRopeAt);
+  const auto given_rest = load_share<Element>(row, kRestAt);
   const uint32_t weight = load_weight(weight_in, params.weights_dtype);
   if (!finder.find()) return;
 
@@ -198,13 +250,13 @@ ATTENTILE_DEVICE void prepare_index_heads(const Params& params, const Task& task
   const Values rest = values_of(given_rest);
   const auto [scale, inverse] = power_of_two_scale(largest_magnitude(rope, rest));
   if (!task.has_own_head()) return;
-  store_share<kInterleaved>(out_row, 0, share_of<Fp8>(times(rope, inverse)));
-  store_share(out_row, kRopeChannels, share_of<Fp8>(times(rest, inverse)));
+  store_share<kInterleaved>(out_row, kRopeAt, share_of<Fp8>(times(rope, inverse)));
+  store_share(out_row, kRestAt, share_of<Fp8>(times(rest, inverse)));
   ptx::store_if(lane_in_octet() == 0, reinterpret_cast<float*>(weight_out),
                 weight_of(weight, params.weights_dtype) * scale * params.weight_scale);
 }
 
-template <class Element, bool kIsSmall>
+template <class Element, bool kIsSmall, bool kIsV4>
 ATTENTILE_KERNEL(kMultiprocessorThreads)
 void prepare_query(const ATTENTILE_GRID_CONSTANT Params params) {
   const int32_t warp = ptx::block_index() * kBlockWarps + ptx::thread_index() / kWarpLanes;
@@ -214,13 +266,21 @@ void prepare_query(const ATTENTILE_GRID_CONSTANT Params params) {
   if (part < params.mla_warps) {
     const int32_t first = part * params.warp_heads;
     const Task task{token, first, lesser(params.warp_heads, params.heads - first)};
-    if (params.to_fp8) return prepare_mla_heads<Element, Fp8, kIsSmall>(params, task);
-    return prepare_mla_heads<Element, Element, kIsSmall>(params, task);
+    if constexpr (kIsV4) {
+      return prepare_v4_heads<Element, kIsSmall>(params, task);
+    } else {
+      if (params.to_fp8) return prepare_mla_heads<Element, Fp8, kIsSmall>(params, task);
+      return prepare_mla_heads<Element, Element, kIsSmall>(params, task);
+    }
   }
   const int32_t first = (part - params.mla_warps) * kWarpOctets;
   const Task task{token, first, lesser(kWarpOctets, params.index_heads - first)};
-  if (params.index_interleaved) return prepare_index_heads<Element, true, kIsSmall>(params, task);
-  prepare_index_heads<Element, false, kIsSmall>(params, task);
+  if constexpr (kIsV4) {
+    prepare_index_heads<Element, true, kIsSmall, kIndexChannels - kRopeChannels>(params, task);
+  } else {
+    if (params.index_interleaved) return prepare_index_heads<Element, true, kIsSmall>(params, task);
+    prepare_index_heads<Element, false, kIsSmall>(params, task);
+  }
 }
 
 Status check_layouts(const PrepareProblem& problem, const PrepareTensors& tensors) {
@@ -270,7 +330,8 @@ class Plan final : public PreparePlan {
                         .weights_dtype = problem().index_weights_dtype,
                         .weight_scale = static_cast<float>(problem().index_weight_scale),
                         .to_fp8 = problem().out_dtype == ATTENTILE_DTYPE_FP8_E4M3,
-                        .index_interleaved = problem().index_interleaved != 0};
+                        .index_interleaved = problem().index_interleaved != 0,
+                        .norm_eps = problem().norm_eps};
     const ptx::Launch launch{.blocks = ceil_div<int64_t>(warps, kBlockWarps),
                              .threads = kBlockThreads,
                              .overlaps_previous = true,
@@ -278,8 +339,12 @@ class Plan final : public PreparePlan {
     ptx::DeviceScope scope;
     ATTENTILE_TRY(scope.enter(problem().device));
     const auto launch_from = [&]<class Element>(Element) {
-      return is_small_ ? ptx::launch<prepare_query<Element, true>>(launch, params)
-                       : ptx::launch<prepare_query<Element, false>>(launch, params);
+      if (problem().format == ATTENTILE_QUERY_V4) {
+        return is_small_ ? ptx::launch<prepare_query<Element, true, true>>(launch, params)
+                         : ptx::launch<prepare_query<Element, false, true>>(launch, params);
+      }
+      return is_small_ ? ptx::launch<prepare_query<Element, true, false>>(launch, params)
+                       : ptx::launch<prepare_query<Element, false, false>>(launch, params);
     };
     return problem().dtype == ATTENTILE_DTYPE_BF16 ? launch_from(Bf16{}) : launch_from(Fp16{});
   }

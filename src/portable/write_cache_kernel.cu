@@ -1,16 +1,18 @@
 // write_cache on the GPU. A warp takes one of MLA's keys, with an octet to each group that shares a
-// scale, or four of the indexer's. A decoding step is bound by the chain of reads from position to
-// angles, which the norm runs under, and a prefill by memory.
+// scale, or four of the indexer's, or the strips of one of V4's. A decoding step is bound by the
+// chain of reads from position to angles, which the norm runs under, and a prefill by memory.
 #include <cstdint>
 #include <memory>
 #include <string>
 
 #include "core/append.h"
+#include "core/entry_cache.h"
 #include "core/preparation.h"
 #include "portable/chunk.h"
 #include "portable/elementwise.h"
 #include "portable/grid.h"
 #include "portable/octet.h"
+#include "portable/strip.h"
 #include "ptx/driver.h"
 #include "ptx/global.h"
 #include "ptx/thread.h"
@@ -30,6 +32,7 @@ struct Params {
   bool fp32_norm;
   bool index_interleaved;
   bool tight_scales;
+  EntryCache entries;  // for V4's formats
 };
 
 // A lane's part of 128 channels. Only the low half may be split for RoPE.
@@ -213,6 +216,51 @@ void write_cache(const ATTENTILE_GRID_CONSTANT Params params) {
   write_index_key<Element, false>(params, token);
 }
 
+template <class Element>
+ATTENTILE_KERNEL(kBlockThreads)
+void write_v4_cache(const ATTENTILE_GRID_CONSTANT Params params) {
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const WriteTensors& tensors = params.tensors;
+  const int32_t token =
+      ptx::block_index() * (kBlockThreads / kWarpLanes) + ptx::thread_index() / kWarpLanes;
+  if (token >= params.tokens) return;
+  const attentile_dtype dtype = params.entries.dtype();
+  const attentile_dtype norm_dtype = params.fp32_norm ? ATTENTILE_DTYPE_FP32 : dtype;
+  const attentile_dtype rotary_dtype = params.table.is_fp32 ? ATTENTILE_DTYPE_FP32 : dtype;
+  const bool normalises = tensors.norm_weight != nullptr;
+  const Element* row =
+      static_cast<const Element*>(tensors.k.data) + token * tensors.k.strides.token;
+  LoadedQuad<Element> k[kMostStrips];
+  LoadedPairs weights[kMostStrips];
+  ATTENTILE_UNROLL
+  for (int strip = 0; strip < kMostStrips; ++strip) {
+    k[strip].load(row + quad_channel(strip));
+    if (normalises) weights[strip].load(tensors.norm_weight, norm_dtype, quad_channel(strip));
+  }
+  const Placement placement = find_placement(params, token);
+  if (!placement.is_written) return;
+  LoadedPairs angles;
+  angles.load_angles(tensors.rotary_table, rotary_dtype, placement.position);
+
+  float squares = 0;
+  ATTENTILE_UNROLL
+  for (const auto& quad : k) squares += dot(quad.values(), quad.values());
+  const float factor = inverse_root_mean(squares, V4Format::kChannels, params.norm_eps);
+  ATTENTILE_UNROLL
+  for (int strip = 0; strip < kMostStrips; ++strip) {
+    Quad quad = k[strip].values();
+    const Quad weight = weights[strip].values(norm_dtype);
+    if (normalises) quad = quad_of([&](int i) { return quad.at[i] * factor * weight.at[i]; });
+    if (strip == kMostStrips - 1) quad = turned(quad, angles.values(rotary_dtype));
+    if (params.format == ATTENTILE_WRITE_V4_584_BYTES) {
+      store_584_bytes(params.entries, placement.place, strip, quad);
+    } else {
+      store_quad<Element>(params.entries.plain_row(placement.place), quad_channel(strip), quad);
+    }
+  }
+}
+
 Status check_layouts(const WriteProblem& problem, const WriteTensors& tensors) {
   const attentile_dtype dtype = problem.dtype;
   ATTENTILE_TRY(check_row_alignment("k", tensors.k, dtype));
@@ -221,7 +269,9 @@ Status check_layouts(const WriteProblem& problem, const WriteTensors& tensors) {
   ATTENTILE_TRY(
       check_row_alignment("norm_weight", attentile_input{tensors.norm_weight, {}}, dtype));
   ATTENTILE_TRY(check_row_alignment("norm_bias", attentile_input{tensors.norm_bias, {}}, dtype));
-  if (problem.format == ATTENTILE_WRITE_INDEXER) return {};
+  if (problem.format == ATTENTILE_WRITE_INDEXER || problem.format == ATTENTILE_WRITE_V4_584_BYTES) {
+    return {};
+  }
   return check_row_alignment("cache", tensors.cache, cache_dtype(problem));
 }
 
@@ -234,15 +284,17 @@ class Plan final : public WritePlan {
   Status run(const WriteTensors& tensors, const Stream& stream) const override {
     if (problem().tokens == 0) return {};
     ATTENTILE_TRY(check_layouts(problem(), tensors));
-    const Params params{.tensors = tensors,
-                        .map = SlotMap(problem(), tensors),
-                        .table = {tensors.rotary_table, problem().rotary_dtype},
-                        .tokens = narrow(problem().tokens),
-                        .format = problem().format,
-                        .norm_eps = problem().norm_eps,
-                        .fp32_norm = problem().norm_dtype == ATTENTILE_DTYPE_FP32,
-                        .index_interleaved = problem().index_interleaved != 0,
-                        .tight_scales = problem().tight_scales != 0};
+    const Params params{
+        .tensors = tensors,
+        .map = SlotMap(problem(), tensors),
+        .table = {tensors.rotary_table, problem().rotary_dtype},
+        .tokens = narrow(problem().tokens),
+        .format = problem().format,
+        .norm_eps = problem().norm_eps,
+        .fp32_norm = problem().norm_dtype == ATTENTILE_DTYPE_FP32,
+        .index_interleaved = problem().index_interleaved != 0,
+        .tight_scales = problem().tight_scales != 0,
+        .entries = {tensors.cache, problem().format, problem().dtype, problem().page_size}};
     const int token_lanes = problem().format == ATTENTILE_WRITE_INDEXER ? kOctetLanes : kWarpLanes;
     const ptx::Launch launch{
         .blocks = ceil_div<int64_t>(problem().tokens * token_lanes, kBlockThreads),
@@ -251,8 +303,11 @@ class Plan final : public WritePlan {
         .stream = stream.cuda_stream};
     ptx::DeviceScope scope;
     ATTENTILE_TRY(scope.enter(problem().device));
-    return problem().dtype == ATTENTILE_DTYPE_BF16 ? ptx::launch<write_cache<Bf16>>(launch, params)
-                                                   : ptx::launch<write_cache<Fp16>>(launch, params);
+    const auto launch_from = [&]<class Element>(Element) {
+      return is_v4(problem().format) ? ptx::launch<write_v4_cache<Element>>(launch, params)
+                                     : ptx::launch<write_cache<Element>>(launch, params);
+    };
+    return problem().dtype == ATTENTILE_DTYPE_BF16 ? launch_from(Bf16{}) : launch_from(Fp16{});
   }
 };
 

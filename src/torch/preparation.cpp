@@ -1,4 +1,4 @@
-// The operators prepare_query, write_mla_cache and write_index_cache. The Python package allocates
+// The operators that prepare DeepSeek's queries and write its caches. The Python package allocates
 // the outputs, and adds the fake kernels.
 #include "attentile/preparation.h"
 
@@ -15,98 +15,16 @@
 #include "elementwise.h"
 #include "inputs.h"
 #include "stack.h"
+#include "token_rows.h"
 
 namespace attentile::binding {
 namespace {
 
-using Optional = std::optional<Tensor>;
-
-constexpr ScalarType kFp8 = ScalarType::Float8_e4m3fn;
-constexpr std::array kByteTypes{ScalarType::Byte, ScalarType::Char, kFp8};
 constexpr int64_t kLatentDim = 512;
-constexpr int64_t kRopeDim = 64;
-constexpr int64_t kIndexDim = 128;
 constexpr int64_t kSparseTokenBytes = 656;
-constexpr int64_t kIndexTokenBytes = 132;
-constexpr int64_t kRowAlignment = 16;
-
-// The checks of a call, whose first input sets the device, the dtype and the number of tokens.
-class Checker {
- public:
-  Checker(const char* name, const Tensor& first, int64_t rank, const char* axes)
-      : name_(name), first_(first) {
-    check_dtype(name, first, kInputTypes);
-    if (first.dim() != rank) reject_shape(name, first, "it must be ", axes);
-  }
-
-  int64_t tokens() const { return first_.size(0); }
-  ScalarType dtype() const { return first_.scalar_type(); }
-
-  void kind(const char* name, const Tensor& tensor, Dtypes dtypes) const {
-    check_device(name, tensor, first_.device(), name_);
-    check_dtype(name, tensor, dtypes);
-  }
-
-  void rows(const char* name, const Tensor& tensor, Dtypes dtypes, const char* axes,
-            std::initializer_list<int64_t> sizes) const {
-    kind(name, tensor, dtypes);
-    check_shape(name, tensor, axes, sizes);
-  }
-
-  // Returns whether they are int64.
-  int32_t numbers(const char* name, const Tensor& tensor) const {
-    rows(name, tensor, kLengthTypes, "[tokens]", {tokens()});
-    return static_cast<int32_t>(tensor.scalar_type() == ScalarType::Long);
-  }
-
-  attentile_dtype parameter(const char* name, const Tensor& tensor) const {
-    const std::array dtypes{ScalarType::Float, dtype()};
-    kind(name, tensor, Dtypes(dtypes).first(dtypes[0] == dtypes[1] ? 1 : 2));
-    return api_dtype(tensor.scalar_type());
-  }
-
-  attentile_dtype table(const char* name, const Tensor& tensor) const {
-    if (tensor.dim() != 2 || tensor.size(1) != kRopeDim) {
-      reject_shape(name, tensor, "it must be [positions, 64]: 32 cosines, then 32 sines");
-    }
-    return parameter(name, tensor);
-  }
-
-  void scale(const char* name, const Optional& tensor, std::optional<double> value,
-             attentile_dtype owner_dtype, const char* owner) const {
-    if (tensor) {
-      check_device(name, *tensor, first_.device(), name_);
-      if (tensor->numel() != 1) reject_shape(name, *tensor, "it must hold one number");
-    }
-    check_scale(name, tensor, value, owner_dtype, {1, 1}, owner);
-  }
-
- private:
-  const char* name_;
-  const Tensor& first_;
-};
-
-RowFormat aligned_rows(const Operand& rows) {
-  return {rows.dtype(), rows.size(Operand::kRow), kRowAlignment};
-}
-
-attentile_input add_rows(Inputs& inputs, const Operand& rows) {
-  return inputs.add_input(rows, aligned_rows(rows));
-}
-
-// Of a matrix with a row for each token or position.
-template <class Rows>
-Rows by_token(const Rows& rows) {
-  return {rows.data, {0, rows.strides.head, 0}};
-}
 
 const void* add_numbers(Inputs& inputs, const Tensor& numbers) {
   return inputs.add_input(Operand(numbers), {numbers.scalar_type(), numbers.size(0)}).data;
-}
-
-Operand writable(const Tensor& tensor) {
-  tensor.mutable_data_ptr();  // gives a copy-on-write tensor memory of its own
-  return Operand(tensor);
 }
 
 // An output, which is written through a copy if its layout or an overlap requires that. The copy
@@ -132,11 +50,12 @@ class Destination {
   Operand written_;
 };
 
-constexpr const char* kPrepareSchema =
-    "prepare_query(Tensor(a!) out, Tensor(b!)? index_q_out, Tensor(c!)? index_weights_out, "
+// The schemas of both preparations start with these, in the order of PrepareArguments.
+constexpr const char* kPrepareParameters =
+    "(Tensor(a!) out, Tensor(b!)? index_q_out, Tensor(c!)? index_weights_out, "
     "Tensor q_rope, Tensor positions, Tensor rotary_table, Tensor? q_latent, Tensor? q_scale, "
     "float? q_scale_value, Tensor? index_q, Tensor? index_weights, Tensor? index_rotary_table, "
-    "bool index_interleaved, float index_weight_scale) -> ()";
+    "bool index_interleaved, float index_weight_scale";
 
 struct PrepareArguments {
   Tensor out;
@@ -149,7 +68,7 @@ struct PrepareArguments {
   double index_weight_scale;
 };
 
-PrepareArguments take_prepare_arguments(StackReader reader) {
+PrepareArguments take_prepare_arguments(StackReader& reader) {
   return {.out = reader.take<Tensor>(),
           .index_q_out = reader.take<Optional>(),
           .index_weights_out = reader.take<Optional>(),
@@ -181,16 +100,28 @@ std::optional<IndexArguments> find_index_arguments(const PrepareArguments& given
                         *given.index_q_out, *given.index_weights_out};
 }
 
-void describe_mla(const PrepareArguments& given, const Checker& check,
-                  attentile_prepare_query_problem& problem) {
-  const int64_t tokens = problem.tokens = check.tokens();
-  const int64_t heads = problem.heads = given.q_rope.size(1);
+// What does not depend on the format.
+attentile_prepare_query_problem describe_prepare(const PrepareArguments& given,
+                                                 const Checker& check) {
+  attentile_prepare_query_problem problem;
+  attentile_prepare_query_problem_init(&problem, sizeof(problem));
   problem.device = given.q_rope.device();
   problem.dtype = api_dtype(check.dtype());
-  check_shape("q_rope", given.q_rope, "[tokens, heads, 64]", std::array{tokens, heads, kRopeDim});
+  problem.tokens = check.tokens();
+  problem.heads = given.q_rope.size(1);
   problem.int64_positions = check.numbers("positions", given.positions);
   problem.rotary_dtype = check.table("rotary_table", given.rotary_table);
   problem.rotary_tokens = given.rotary_table.size(0);
+  problem.index_interleaved = static_cast<int32_t>(given.index_interleaved);
+  problem.index_weight_scale = given.index_weight_scale;
+  return problem;
+}
+
+void describe_mla(const PrepareArguments& given, const Checker& check,
+                  attentile_prepare_query_problem& problem) {
+  const int64_t tokens = problem.tokens;
+  const int64_t heads = problem.heads;
+  check_shape("q_rope", given.q_rope, "[tokens, heads, 64]", std::array{tokens, heads, kRopeDim});
   if (given.q_latent) {
     problem.latent_dim = kLatentDim;
     check.rows("q_latent", *given.q_latent, std::array{check.dtype()}, "[tokens, heads, 512]",
@@ -199,7 +130,6 @@ void describe_mla(const PrepareArguments& given, const Checker& check,
   check.rows("out", given.out, std::array{check.dtype(), kFp8},
              "[tokens, heads, 576 with q_latent and else 64]",
              {tokens, heads, problem.latent_dim + kRopeDim});
-  check_no_overlap("out", given.out);
   problem.out_dtype = api_dtype(given.out.scalar_type());
   check.scale("q_scale", given.q_scale, given.q_scale_value, problem.out_dtype, "out");
 }
@@ -229,16 +159,11 @@ bool is_same_view(const Tensor& first, const Tensor& second) {
          std::ranges::equal(first.strides(), second.strides());
 }
 
-void prepare_query(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
-  const PrepareArguments given = take_prepare_arguments(StackReader(stack));
-  const Checker check("q_rope", given.q_rope, 3, "[tokens, heads, 64]");
-  attentile_prepare_query_problem problem;
-  attentile_prepare_query_problem_init(&problem, sizeof(problem));
-  describe_mla(given, check, problem);
+void prepare(const PrepareArguments& given, const Checker& check,
+             attentile_prepare_query_problem& problem) {
+  check_no_overlap("out", given.out);
   const std::optional<IndexArguments> index = find_index_arguments(given);
   if (index) describe_index(*index, check, problem);
-  problem.index_interleaved = static_cast<int32_t>(given.index_interleaved);
-  problem.index_weight_scale = given.index_weight_scale;
 
   Inputs inputs(problem.device);
   attentile_prepare_query_tensors tensors;
@@ -266,6 +191,11 @@ void prepare_query(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*
   const Destination out(given.out, kRowAlignment, inputs);
   tensors.out = out.rows();
   if (in_place) tensors.q_rope = {tensors.out.data, tensors.out.strides};
+  if (problem.format == ATTENTILE_QUERY_V4 && problem.tokens * problem.heads > 0) {
+    tensors.q_latent = tensors.q_rope;
+    tensors.q_rope.data = static_cast<const char*>(tensors.q_latent.data) +
+                          problem.latent_dim * given.q_rope.element_bytes();
+  }
   tensors.error_flag = error_flag(problem.device);
 
   plan_and_run(attentile_prepare_query_plan, attentile_prepare_query_run, problem, tensors);
@@ -274,10 +204,35 @@ void prepare_query(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*
   if (index_weights_out) index_weights_out->finish();
 }
 
-// The schemas of both writers start with these, in the order of WriteArguments.
+void prepare_query(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
+  StackReader reader(stack);
+  const PrepareArguments given = take_prepare_arguments(reader);
+  const Checker check("q_rope", given.q_rope, 3, "[tokens, heads, 64]");
+  attentile_prepare_query_problem problem = describe_prepare(given, check);
+  describe_mla(given, check, problem);
+  prepare(given, check, problem);
+}
+
+// The whole query comes as q_rope.
+void prepare_v4_query(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
+  StackReader reader(stack);
+  const PrepareArguments given = take_prepare_arguments(reader);
+  const char* axes = "[tokens, heads, 512]";
+  const Checker check("q", given.q_rope, 3, axes);
+  attentile_prepare_query_problem problem = describe_prepare(given, check);
+  problem.format = ATTENTILE_QUERY_V4;
+  problem.latent_dim = kV4Dim - kRopeDim;
+  problem.norm_eps = static_cast<float>(reader.take<double>());
+  check_shape("q", given.q_rope, axes, std::array{problem.tokens, problem.heads, kV4Dim});
+  check.rows("out", given.out, std::array{check.dtype()}, axes,
+             {problem.tokens, problem.heads, kV4Dim});
+  prepare(given, check, problem);
+}
+
+// The schemas of the writers start with these, in the order of WriteArguments.
 constexpr const char* kWriteParameters =
     "(Tensor(a!) cache, Tensor k, Tensor slots, Tensor positions, Tensor rotary_table, "
-    "Tensor? norm_weight, float norm_eps, ";
+    "Tensor? norm_weight, float norm_eps";
 
 struct WriteArguments {
   Tensor cache, k, slots, positions, rotary_table;
@@ -293,19 +248,6 @@ WriteArguments take_write_arguments(StackReader& reader) {
           .rotary_table = reader.take<Tensor>(),
           .norm_weight = reader.take<Optional>(),
           .norm_eps = reader.take<double>()};
-}
-
-// Returns the length of its last axis.
-int64_t check_cache(const Tensor& cache) {
-  if (cache.dim() != 3 && (cache.dim() != 4 || cache.size(2) != 1)) {
-    reject_shape("cache", cache,
-                 "it must be [pages, page_size, width] or [pages, page_size, 1, width]");
-  }
-  if (cache.strides().back() != 1) {
-    reject("cache has strides ", sizes_text(cache.strides()),
-           "; a cache is never copied, so its last axis must be contiguous");
-  }
-  return cache.sizes().back();
 }
 
 // All but the format and its options.
@@ -409,13 +351,10 @@ void write_index_cache(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outp
   const Checker check("k", given.k, 2, "[tokens, 128]");
   check_shape("k", given.k, "[tokens, 128]", std::array{check.tokens(), kIndexDim});
   const Tensor& cache = given.cache;
-  check.kind("cache", cache, kByteTypes);
   if (check_cache(cache) != kIndexTokenBytes) {
     reject_shape("cache", cache, "its last axis must be 132 bytes");
   }
-  if (cache.size(1) > 1 && cache.stride(1) != kIndexTokenBytes) {
-    reject("cache has strides ", sizes_text(cache.strides()), "; each page must be contiguous");
-  }
+  check_whole_pages(cache, check);
   attentile_write_cache_problem problem = describe_write(given, check);
   problem.format = ATTENTILE_WRITE_INDEXER;
   problem.index_interleaved = static_cast<int32_t>(interleaved);
@@ -430,22 +369,45 @@ void write_index_cache(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outp
   plan_and_run(attentile_write_cache_plan, attentile_write_cache_run, problem, scope.tensors);
 }
 
+void write_v4_cache(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
+  StackReader reader(stack);
+  const WriteArguments given = take_write_arguments(reader);
+  const Checker check("k", given.k, 2, "[tokens, 512]");
+  check_shape("k", given.k, "[tokens, 512]", std::array{check.tokens(), kV4Dim});
+  const int64_t width = check_cache(given.cache);
+  if (width == kV4TokenBytes) {
+    check_whole_pages(given.cache, check);
+  } else if (width == kV4Dim) {
+    check.kind("cache", given.cache, std::array{check.dtype()});
+  } else {
+    reject_shape("cache", given.cache, "its last axis must be 512 numbers, or 584 bytes");
+  }
+  attentile_write_cache_problem problem = describe_write(given, check);
+  problem.format = width == kV4Dim ? ATTENTILE_WRITE_V4_PLAIN : ATTENTILE_WRITE_V4_584_BYTES;
+  const WriteScope scope(given);
+  plan_and_run(attentile_write_cache_plan, attentile_write_cache_run, problem, scope.tensors);
+}
+
 void implement_on_device(abi::StableLibrary& library) {
   library.impl("prepare_query", prepare_query);
   library.impl("write_mla_cache", write_mla_cache);
   library.impl("write_index_cache", write_index_cache);
+  library.impl("prepare_v4_query", prepare_v4_query);
+  library.impl("write_v4_cache", write_v4_cache);
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY_FRAGMENT(attentile, library) {
-  const auto define_writer = [&](const char* name, const char* own_parameters) {
-    library.def((std::string(name) + kWriteParameters + own_parameters + ") -> ()").c_str());
+  const auto define = [&](const char* name, const char* shared, const char* own = "") {
+    library.def((std::string(name) + shared + own + ") -> ()").c_str());
   };
-  library.def(kPrepareSchema);
-  define_writer("write_mla_cache",
-                "Tensor k_rope, Tensor? cache_scale, float? cache_scale_value, bool tight_scales");
-  define_writer("write_index_cache", "Tensor? norm_bias, bool interleaved");
+  define("prepare_query", kPrepareParameters);
+  define("prepare_v4_query", kPrepareParameters, ", float norm_eps");
+  define("write_mla_cache", kWriteParameters,
+         ", Tensor k_rope, Tensor? cache_scale, float? cache_scale_value, bool tight_scales");
+  define("write_index_cache", kWriteParameters, ", Tensor? norm_bias, bool interleaved");
+  define("write_v4_cache", kWriteParameters);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(attentile, CPU, library) { implement_on_device(library); }

@@ -160,8 +160,8 @@ TEST(PreparationProblems, HaveDefaultsAndAreChecked) {
   write.dtype = kBf16;
   write.pages = write.page_size = 1 << 16;
   EXPECT_TRUE(is_invalid(attentile_write_cache_plan(&write, &plan), "pages * page_size"));
-  write.format = static_cast<attentile_write_format>(4);
-  EXPECT_TRUE(is_invalid(attentile_write_cache_plan(&write, &plan), "format is 4"));
+  write.format = static_cast<attentile_write_format>(6);
+  EXPECT_TRUE(is_invalid(attentile_write_cache_plan(&write, &plan), "format is 6"));
   EXPECT_EQ(plan, nullptr);
 }
 

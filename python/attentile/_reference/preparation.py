@@ -1,4 +1,4 @@
-"""The preparation of DeepSeek-V3.2's queries and keys, in plain PyTorch.
+"""The preparation of DeepSeek's queries and keys, in plain PyTorch.
 
 `dtype` is that of the arithmetic. Results are rounded to FP32 before they are stored.
 """
@@ -22,6 +22,11 @@ def rotate(x: Tensor, angles: Tensor, *, interleaved: bool) -> Tensor:
     a, b = (x[..., 0:64:2], x[..., 1:64:2]) if interleaved else (x[..., :32], x[..., 32:64])
     turned = torch.stack([a * cos - b * sin, b * cos + a * sin], -1 if interleaved else -2)
     return torch.cat([turned.flatten(-2), x[..., 64:]], -1)
+
+
+def rotate_last(x: Tensor, angles: Tensor) -> Tensor:
+    """V4's RoPE: the last 64 channels, in pairs of neighbours."""
+    return torch.cat([x[..., :-64], rotate(x[..., -64:], angles, interleaved=True)], -1)
 
 
 def prepare_query(
@@ -89,6 +94,43 @@ def index_keys(
         bias = None if norm_bias is None else norm_bias.double()
         k = torch.nn.functional.layer_norm(k, [128], norm_weight.double(), bias, norm_eps)
     return rotate(k, rotary_table[positions], interleaved=interleaved).float()
+
+
+def prepare_v4_query(
+    q: Tensor,
+    *,
+    positions: Tensor,
+    rotary_table: Tensor,
+    norm_eps: float = 1e-6,
+    index_q: Tensor | None = None,
+    index_weights: Tensor | None = None,
+    index_weight_scale: float | None = None,
+) -> tuple[Tensor, ...]:
+    """As `v4.prepare_query`, but the result is always a tuple."""
+    angles = rotary_table[positions]
+    normalised = torch.nn.functional.rms_norm(q.double(), [512], eps=norm_eps)
+    q = rotate_last(normalised, angles).float().to(q.dtype)
+    if index_q is None or index_weights is None:
+        return (q,)
+    codes, scales = quantise(rotate_last(index_q.double(), angles))
+    if index_weight_scale is None:
+        index_weight_scale = (128 * max(index_q.shape[1], 1)) ** -0.5
+    return q, codes, index_weights.float() * scales * index_weight_scale
+
+
+def v4_keys(
+    k: Tensor,
+    *,
+    positions: Tensor,
+    rotary_table: Tensor,
+    norm_weight: Tensor | None = None,
+    norm_eps: float = 1e-6,
+) -> Tensor:
+    """FP32 [T, 512]: what `v4.write_cache` stores."""
+    k = k.double()
+    if norm_weight is not None:
+        k = torch.nn.functional.rms_norm(k, [512], norm_weight.double(), norm_eps)
+    return rotate_last(k, rotary_table[positions]).float()
 
 
 def assert_same_codes(actual: Tensor, expected: Tensor) -> None:
