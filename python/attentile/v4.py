@@ -2,5 +2,6 @@
 
 from attentile._preparation import prepare_v4_query as prepare_query
 from attentile._preparation import write_v4_cache as write_cache
+from attentile._two_segment import two_segment_attention
 
-__all__ = ["prepare_query", "write_cache"]
+__all__ = ["prepare_query", "two_segment_attention", "write_cache"]

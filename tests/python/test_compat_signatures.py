@@ -4,9 +4,9 @@ import inspect
 
 import pytest
 
+from attentile.compat import dsv4, flash_mla, mslk, triton_fp8
 from attentile.compat import flash_attn as fa2
 from attentile.compat import flash_attn_3 as fa3
-from attentile.compat import flash_mla, mslk, triton_fp8
 from attentile.compat import sageattention as sage
 
 T2 = (
@@ -120,6 +120,7 @@ SIGNATURES = {
         f"{SAGE_CUDA}, pv_accum_dtype='fp32+fp32', smooth_k=True, {SAGE_END}"
     ),
     triton_fp8.fp8_attention: "q, k, v, scale=None, key_mask=None, key_bias=None, repair_tau=-1.0",
+    dsv4.fmha_decode: "q, k, v, scale_softmax, n_comp, swa_len, is_causal, attn_sink",
     triton_fp8.is_supported: "q, k, v",
 }
 

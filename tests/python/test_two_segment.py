@@ -197,13 +197,14 @@ def test_shared_tensors():
         check(q, k, v, 8, 16, sinks=randn(*shape, dtype=BF16))
 
 
-@every_v_layout
-def test_values_are_not_copied(lay_out):
-    q, k, v = inputs(1, 2, 1, 21)
-    v = lay_out(v)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        run(q, k, v, 10, 11)
-    assert {event.name for event in profile.events() if "copy" in event.name} == set()
+@pytest.mark.parametrize("strides", [(8, 1), (3, 1), (1, 8)], ids=V_LAYOUTS)
+def test_values_are_not_copied(strides):
+    """The rows overlap, and a copy would take 256 GiB."""
+    batch, keys = 4, 2**26
+    q, k, _ = inputs(batch, 2, 1, 1, 512)
+    memory = torch.empty(strides[1] * keys + 4096, dtype=BF16, device=DEVICE)
+    memory[:5000].normal_()
+    check(q, k.expand(-1, keys, -1), memory.as_strided((batch, 512, keys), (8, *strides)), 10, 11)
 
 
 @pytest.mark.parametrize("layout", ["aligned", "unaligned"])

@@ -11,6 +11,7 @@ from attentile._bench.indexer import IndexerDecode, IndexerPrefill
 from attentile._bench.operator_rows import OperatorRow
 from attentile._bench.prepare_query import PrepareQuery
 from attentile._bench.sparse_rows import SparseDecode, SparsePrefill
+from attentile._bench.two_segment import TwoSegmentDecode
 from attentile._bench.workloads import (
     BACKWARD_SUFFIX,
     HOST_SUFFIX,
@@ -24,6 +25,7 @@ _MLA_SHAPE = {"hk": 1, "d": 576, "dv": 512, "page": 64}
 # An entry that names its family is an operator row, whose fields are the entry's.
 _OPERATORS: dict[str, Callable[..., OperatorRow]] = {
     "prepare_query": PrepareQuery,
+    "two_segment_decode": TwoSegmentDecode,
     "indexer_prefill": IndexerPrefill,
     "indexer_decode": IndexerDecode,
     "sparse_prefill": SparsePrefill,

@@ -2,6 +2,7 @@
 
 from attentile.compat import (
     deep_gemm,
+    dsv4,
     flash_attn,
     flash_attn_3,
     flash_mla,
@@ -14,6 +15,7 @@ from attentile.compat._install import install
 
 __all__ = [
     "deep_gemm",
+    "dsv4",
     "flash_attn",
     "flash_attn_3",
     "flash_mla",
