@@ -202,7 +202,7 @@ def test_values_are_not_copied(strides):
     """The rows overlap, and a copy would take 256 GiB."""
     batch, keys = 4, 2**26
     q, k, _ = inputs(batch, 2, 1, 1, 512)
-    memory = torch.empty(strides[1] * keys + 4096, dtype=BF16, device=DEVICE)
+    memory = torch.empty(strides[1] * keys + 5000, dtype=BF16, device=DEVICE)
     memory[:5000].normal_()
     check(q, k.expand(-1, keys, -1), memory.as_strided((batch, 512, keys), (8, *strides)), 10, 11)
 
