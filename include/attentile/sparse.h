@@ -12,7 +12,10 @@ extern "C" {
 typedef enum attentile_key_format ATTENTILE_ENUM_BASE {
   ATTENTILE_KEYS_PLAIN = 0, /* head_dim elements of q's type */
   /* 512 E4M3 codes, an FP32 scale for each 128 of them, and 64 BF16. q is not FP16. */
-  ATTENTILE_KEYS_656_BYTES = 1
+  ATTENTILE_KEYS_656_BYTES = 1,
+  /* A page holds each token's 448 E4M3 codes and 64 BF16, and then for each token a UE8M0 scale
+   * for every 64 codes and a byte of padding. Only the page stride is read. q is not FP16. */
+  ATTENTILE_KEYS_584_BYTES = 2
 } attentile_key_format;
 
 typedef struct attentile_key_list_shape {
@@ -52,6 +55,9 @@ typedef struct attentile_sparse_attention_problem {
   int32_t num_splits;
   /* As FlashMLA's, the LSE leaves out the sinks, and is +infinity for a row without keys. */
   int32_t flash_mla_lse;
+  /* A second list in the same softmax, with a cache of its own in the same format. It has entries
+   * only if head_dim is 512. */
+  attentile_key_list_shape extra_keys;
 } attentile_sparse_attention_problem;
 
 typedef struct attentile_sparse_attention_tensors {
@@ -62,6 +68,7 @@ typedef struct attentile_sparse_attention_tensors {
   attentile_output out;        /* [batch, tokens, heads, 512] */
   attentile_output lse;        /* FP32 [batch, tokens, heads], any strides; may be null */
   attentile_output max_logits; /* likewise: the largest among a row's keys, or -infinity */
+  attentile_key_list extra_keys;
 } attentile_sparse_attention_tensors;
 
 ATTENTILE_API void attentile_sparse_attention_problem_init(

@@ -29,6 +29,9 @@ class Call(NamedTuple):
     sm_margin: int
     return_lse: bool
     as_flash_mla: bool
+    extra_cache: Tensor | None = None
+    extra_indices: Tensor | None = None
+    extra_lengths: Tensor | None = None
 
 
 def sparse_attention(
@@ -54,8 +57,8 @@ def sparse_attention(
     Args:
         q: [B, S, H, W] or [T, H, W], where W is 576 or 512.
         cache: [pages, page_size, W], [pages, page_size, 1, W] or [slots, W], in q's dtype. Or the
-            656-byte format, with that last axis, as uint8, int8 or float8_e4m3fn; q is then not
-            float16. It may have any outer strides, and is never copied.
+            656-byte format (for W = 512, the 584-byte one) as uint8, int8 or float8_e4m3fn; q is
+            then not float16. It may have any outer strides, and is never copied.
         indices: [B, S, K] or [T, K], of slots: page * page_size + the place in that page.
         lengths: [B, S], [B] or [T]. Only a list's entries before its length count.
         scale: Multiplies q·k, and is positive. The default is W ** -0.5; a model has its own.
@@ -145,7 +148,7 @@ def run(
     return out, lse, max_logits
 
 
-def _refuse_gradients(*arguments: object) -> None:
+def refuse_gradients(name: str, *arguments: object) -> None:
     if not torch.is_grad_enabled() and forward_ad._current_level < 0:
         return
     tensors = [x for x in arguments if isinstance(x, Tensor)]
@@ -154,19 +157,19 @@ def _refuse_gradients(*arguments: object) -> None:
     )
     if has_tangent or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
         raise NotImplementedError(
-            "an argument needs a gradient, but attentile.mla.sparse_attention is forward only; "
+            f"an argument needs a gradient, but attentile.{name} is forward only; "
             "use torch.no_grad(), or detach it"
         )
 
 
 def _attend(*arguments: Any) -> Any:
-    _refuse_gradients(*arguments[:5])
+    refuse_gradients("mla.sparse_attention", *arguments[:5])
     with _AutoDispatchBelowAutograd():
         return _sparse_attention(*arguments)
 
 
 def _attend_into(out: Tensor, workspace: Tensor | None, *arguments: Any) -> Any:
-    _refuse_gradients(out, *arguments[:5])
+    refuse_gradients("mla.sparse_attention", out, *arguments[:5])
     with _AutoDispatchBelowAutograd():
         statistics = _sparse_attention_out(out, workspace, *arguments)
     torch.autograd.graph.increment_version(out if workspace is None else (out, workspace))

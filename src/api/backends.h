@@ -6,10 +6,10 @@
 #include "core/append.h"
 #include "core/fp8.h"
 #include "core/indexer.h"
+#include "core/key_segments.h"
 #include "core/merge.h"
 #include "core/preparation.h"
 #include "core/problem.h"
-#include "core/sparse.h"
 #include "core/status.h"
 #include "core/topk.h"
 

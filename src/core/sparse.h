@@ -1,9 +1,9 @@
 // Sparse attention: which keys a token's list names, and what a row's results are.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 
 #include "attentile/sparse.h"
 #include "core/cache_formats.h"
@@ -19,22 +19,9 @@ using SparseTensors = attentile_sparse_attention_tensors;
 
 // Afterwards `scale` is set.
 Status validate_problem(SparseProblem& problem);
-// Afterwards the cache's strides count bytes.
-Status validate_tensors(const SparseProblem& problem, SparseTensors& tensors);
-
-class SparsePlan : public BackendPlan {
- public:
-  // Each back end has one function of this type.
-  using Planner = Status(const SparseProblem& problem, std::unique_ptr<SparsePlan>& plan);
-
-  explicit SparsePlan(const SparseProblem& problem) : problem_(problem) {}
-
-  const SparseProblem& problem() const { return problem_; }
-  virtual Status run(const SparseTensors& tensors, void* workspace, const Stream& stream) const = 0;
-
- private:
-  SparseProblem problem_;
-};
+// Afterwards the caches' strides count bytes.
+Status validate_tensors(const SparseProblem& problem, SparseTensors& tensors,
+                        const std::array<const char*, 2>& cache_names = {"cache", "the extra cache"});
 
 struct TokenPlace {
   int32_t batch;
@@ -62,6 +49,8 @@ class KeyList {
 
   ATTENTILE_HOST_DEVICE int32_t entries() const { return entries_; }
 
+  ATTENTILE_HOST_DEVICE uint32_t slots() const { return slots_; }
+
   // All entries() may be read, whatever the length.
   ATTENTILE_HOST_DEVICE const int32_t* indices(TokenPlace at) const {
     return at.in<int32_t>(tensors_.indices);
@@ -82,6 +71,12 @@ class KeyList {
     const auto bytes = [](uint32_t count, uint64_t stride) { return count * stride; };
     return reinterpret_cast<uintptr_t>(tensors_.cache.data) + bytes(at.page, pages_.page_stride) +
            bytes(at.token, tensors_.cache.strides.token);
+  }
+
+  // In the 584-byte format: from a key's address to its scales'.
+  ATTENTILE_HOST_DEVICE uint32_t bytes_to_scales(int32_t slot) const {
+    const SlotPlace at{0, pages_.place(slot & INT32_MAX).token};
+    return static_cast<uint32_t>(V4Format::scales(pages_, at) - V4Format::codes(pages_, at));
   }
 
  private:
@@ -113,11 +108,20 @@ class SparseResults {
     return at.in<Element>(out_, head);
   }
 
+  ATTENTILE_HOST_DEVICE float sink(int32_t head) const {
+    return sinks_ != nullptr ? sinks_[head] : -kInfinity;
+  }
+
   // Gives the factor that turns the row's weighted values into its output.
   template <class Math>
   ATTENTILE_HOST_DEVICE float finish(TokenPlace at, int32_t head, const KeySums& sums,
                                      bool writes_statistics) const {
-    const float sink = sinks_ != nullptr ? sinks_[head] : -kInfinity;
+    return finish<Math>(at, head, sums, writes_statistics, sink(head));
+  }
+
+  template <class Math>
+  ATTENTILE_HOST_DEVICE float finish(TokenPlace at, int32_t head, const KeySums& sums,
+                                     bool writes_statistics, float sink) const {
     RowResult result = finish_row<Math>(sums.reference, sums.sum, sink);
     if (sink == kInfinity) result = {0, kInfinity};
     if (flash_mla_lse_) {

@@ -353,7 +353,8 @@ Status check_error_bits(uint32_t bits) {
                                "seqlens_k is negative, or leaves no room for the new tokens",
                                "a rotary position lies outside the rotary tables",
                                "slots names a slot past the end of the cache",
-                               "starts, ends or seqlens_k give a range that leaves the keys"};
+                               "starts, ends or seqlens_k give a range that leaves the keys",
+                               "compressed has too few entries, bad offsets or a bad page"};
   std::array<char, 360> text{};  // which leaves a Status room to count the rest
   int unnamed = 0;
   for (size_t bit = 0; bit < kFaults.size(); ++bit) {

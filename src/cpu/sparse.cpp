@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 
+#include "core/validate.h"
 #include "cpu/instruction_sets.h"
 #include "cpu/run.h"
 #include "cpu/tasks.h"
@@ -15,7 +16,7 @@ namespace {
 
 class Plan final : public SparsePlan {
  public:
-  Plan(const SparseProblem& problem, InstructionSet instruction_set)
+  Plan(const SegmentedProblem& problem, InstructionSet instruction_set)
       : SparsePlan(problem),
         instruction_set_(instruction_set),
         token_tiles_(ceil_div<int64_t>(problem.heads, kSparseHeads)),
@@ -31,21 +32,22 @@ class Plan final : public SparsePlan {
   }
 
   // Lists differ in length, so threads take tiles as they come free.
-  Status run(const SparseTensors& tensors, void* workspace, const Stream& stream) const override {
+  Status run(const SegmentedTensors& tensors, void* workspace, const Stream& stream) const override {
     const SparseCall call{
-        problem(), tensors.q, {problem().keys, tensors.keys}, {problem(), tensors}};
+        problem(), tensors.q, {problem(), tensors}, {problem(), tensors}, {problem(), tensors}};
     auto* scratch = reinterpret_cast<SparseScratch*>(aligned_floats(workspace));
     std::atomic<int64_t> next = 0;
+    std::atomic<uint32_t> errors = call.keys.query_errors(0, 1);
     run_tasks(stream, threads_, [&](int32_t thread) {
       for (int64_t tile = next++; tile < tiles_; tile = next++) {
         const int64_t list = tile / token_tiles_;
         const TokenPlace token{narrow(list / problem().tokens), narrow(list % problem().tokens)};
         const int32_t first = narrow(tile % token_tiles_) * kSparseHeads;
         const Range heads{first, lesser(first + kSparseHeads, narrow(problem().heads))};
-        instruction_set_.sparse(call, token, heads, scratch[thread]);
+        errors |= instruction_set_.sparse(call, token, heads, scratch[thread]);
       }
     });
-    return {};
+    return check_error_bits(errors);
   }
 
  private:
@@ -57,7 +59,7 @@ class Plan final : public SparsePlan {
 
 }  // namespace
 
-Status plan_sparse_attention(const SparseProblem& problem, std::unique_ptr<SparsePlan>& plan) {
+Status plan_sparse_attention(const SegmentedProblem& problem, std::unique_ptr<SparsePlan>& plan) {
   InstructionSet instruction_set{};
   ATTENTILE_TRY(select_instruction_set(instruction_set));
   plan = std::make_unique<Plan>(problem, instruction_set);

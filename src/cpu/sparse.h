@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "core/sparse.h"
+#include "core/key_segments.h"
 
 namespace attentile::cpu {
 
@@ -12,7 +12,8 @@ SparsePlan::Planner plan_sparse_attention;
 struct SparseCall {
   const SparseProblem& problem;
   attentile_input q;
-  KeyList keys;
+  KeySegments keys;
+  OutputRotation rotation;
   SparseResults results;
 };
 
@@ -29,7 +30,8 @@ struct alignas(64) SparseScratch {
   float keys[kSparseKeys * kChannels];
 };
 
-using SparseKernel = void(const SparseCall& call, TokenPlace token, Range heads,
+// Returns the error bits that it met.
+using SparseKernel = uint32_t(const SparseCall& call, TokenPlace token, Range heads,
                           SparseScratch& scratch);
 
 namespace baseline {

@@ -29,26 +29,82 @@ void read_656_bytes(const std::byte* key, float* channels) {
   widen(rotated.data(), kRopeChannels, channels);
 }
 
-// Fills `block` with the next keys that count, from `entry` on, and returns how many it found.
-int32_t gather(const SparseCall& call, TokenPlace token, int32_t& entry, Matrix block) {
-  const int32_t length = lesser(call.keys.given_length(token), call.keys.entries());
-  const int32_t* indices = call.keys.indices(token);
-  int32_t count = 0;
-  for (; entry < length && count < kSparseKeys; ++entry) {
-    const int32_t slot = indices[entry];
-    if (!call.keys.holds(slot)) continue;
-    const auto* key = std::bit_cast<const std::byte*>(call.keys.key_address(slot));
-    float* channels = block[count++];
-    if (call.problem.key_format == ATTENTILE_KEYS_656_BYTES) {
+void read_584_bytes(const std::byte* key, const std::byte* scales, float* channels) {
+  std::array<Bf16, kRopeChannels> rotated;
+  std::memcpy(rotated.data(), key + V4Format::kRopeAt, sizeof(rotated));
+  for (int32_t group = 0; group < V4Format::kScaleCount; ++group) {
+    const float scale = from_ue8m0(std::to_integer<uint8_t>(scales[group]));
+    widen(reinterpret_cast<const Fp8*>(key), V4Format::kGroupChannels, scale, channels);
+    key += V4Format::kGroupChannels;
+    channels += V4Format::kGroupChannels;
+  }
+  widen(rotated.data(), kRopeChannels, channels);
+}
+
+// Goes through the keys that a token sees.
+class Gatherer {
+ public:
+  Gatherer(const SparseCall& call, TokenPlace token)
+      : call_(call),
+        token_(token),
+        run_(call.keys.run_at(token)),
+        own_key_(token.token + run_.key_shift),
+        entries_(call.keys.entries(0, token, own_key_)) {}
+
+  uint32_t errors() const { return run_.errors; }
+  int32_t position() const { return own_key_ < 0 ? -1 : call_.keys.position(own_key_); }
+
+  // Fills `block` with the next keys that count, and returns how many it found.
+  int32_t gather(Matrix block) {
+    int32_t count = 0;
+    while (count < kSparseKeys) {
+      if (!entries_.empty()) {
+        if (const int32_t found = slot(entries_.begin++); found >= 0) read(found, block[count++]);
+      } else if (segment_ + 1 < kSegments) {
+        entries_ = call_.keys.entries(++segment_, token_, own_key_);
+      } else {
+        break;
+      }
+    }
+    return count;
+  }
+
+ private:
+  // -1 if the entry does not count.
+  int32_t slot(int32_t entry) {
+    const KeySegment& segment = call_.keys[segment_];
+    int32_t key = entry;
+    if (segment.is_listed) {
+      key = segment.list.indices(token_)[entry];
+      if (static_cast<uint32_t>(key) >= call_.keys.index_limit(segment_, own_key_)) return -1;
+    }
+    if (!segment.is_paged()) return run_.first_slots[segment_] + key;
+    const int32_t found = segment.slot_in(*segment.page_of(run_.sequence, key), key);
+    if (found < 0) run_.errors |= segment.bad_page;
+    return found;
+  }
+
+  void read(int32_t slot, float* channels) const {
+    const KeyList& list = call_.keys[segment_].list;
+    const auto* key = std::bit_cast<const std::byte*>(list.key_address(slot));
+    if (call_.problem.key_format == ATTENTILE_KEYS_656_BYTES) {
       read_656_bytes(key, channels);
+    } else if (call_.problem.key_format == ATTENTILE_KEYS_584_BYTES) {
+      read_584_bytes(key, key + list.bytes_to_scales(slot), channels);
     } else {
-      with_element_type(call.problem.dtype, [&]<class Element>(Element) {
-        widen(reinterpret_cast<const Element*>(key), narrow(call.problem.head_dim), channels);
+      with_element_type(call_.problem.dtype, [&]<class Element>(Element) {
+        widen(reinterpret_cast<const Element*>(key), narrow(call_.problem.head_dim), channels);
       });
     }
   }
-  return count;
-}
+
+  const SparseCall& call_;
+  TokenPlace token_;
+  TokenRun run_;
+  int32_t own_key_;
+  int segment_ = 0;
+  Range entries_;  // of that segment, yet to be read
+};
 
 template <int32_t kWidth>
 class Strip {
@@ -56,13 +112,15 @@ class Strip {
   Strip(const SparseCall& call, TokenPlace token, Range heads, SparseScratch& scratch)
       : call_(call), token_(token), heads_(heads), scratch_(scratch) {}
 
-  void run() {
+  uint32_t run() {
     read_queries();
     std::fill_n(scratch_.outputs, kLatentChannels * kWidth, 0.0F);
     std::fill_n(highest_, kVectors, splat(-kInfinity));
-    int32_t entry = 0;
-    while (const int32_t count = gather(call_, token_, entry, keys())) add_block(count);
+    Gatherer gatherer(call_, token_);
+    while (const int32_t count = gatherer.gather(keys())) add_block(count);
+    if (call_.rotation.turns(gatherer.position())) turn_back(gatherer.position());
     for (int32_t row = 0; row < heads_.size(); ++row) write_row(row);
+    return gatherer.errors();
   }
 
  private:
@@ -109,6 +167,25 @@ class Strip {
                             {scratch_.outputs, kWidth});
   }
 
+  void turn_back(int32_t position) const {
+    const OutputRotation& rotation = call_.rotation;
+    std::array<float, kRopeChannels> angles;
+    with_element_type(rotation.is_fp32() ? ATTENTILE_DTYPE_FP32 : call_.problem.dtype,
+                      [&]<class Element>(Element) {
+                        widen(rotation.row<Element>(position), kRopeChannels, angles.data());
+                      });
+    for (int32_t pair = 0; pair < OutputRotation::kPairs; ++pair) {
+      const OutputRotation::Angle angle{angles[pair], angles[OutputRotation::kPairs + pair]};
+      float* const even = scratch_.outputs + (OutputRotation::kFirstChannel + 2 * pair) * kWidth;
+      float* const odd = even + kWidth;
+      for (int32_t row = 0; row < kWidth; ++row) {
+        const float first = even[row];
+        even[row] = angle.even(first, odd[row]);
+        odd[row] = angle.odd(odd[row], first);
+      }
+    }
+  }
+
   void write_row(int32_t row) const {
     const int32_t head = heads_.begin + row;
     const float largest = highest_[row / kLanes][row % kLanes] * call_.problem.scale;
@@ -132,15 +209,17 @@ class Strip {
 
 }  // namespace
 
-void attend_sparse(const SparseCall& call, TokenPlace token, Range heads, SparseScratch& scratch) {
+uint32_t attend_sparse(const SparseCall& call, TokenPlace token, Range heads, SparseScratch& scratch) {
+  uint32_t errors = 0;
   for (int32_t first = heads.begin; first < heads.end; first += 2 * kLanes) {
     const Range strip{first, lesser(first + 2 * kLanes, heads.end)};
     if (strip.size() > kLanes) {
-      Strip<2 * kLanes>(call, token, strip, scratch).run();
+      errors |= Strip<2 * kLanes>(call, token, strip, scratch).run();
     } else {
-      Strip<kLanes>(call, token, strip, scratch).run();
+      errors |= Strip<kLanes>(call, token, strip, scratch).run();
     }
   }
+  return errors;
 }
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

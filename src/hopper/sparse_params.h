@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/key_segments.h"
 #include "core/score.h"
 #include "core/sparse.h"
 #include "core/status.h"

@@ -20,27 +20,27 @@ struct SparseChoice {
   int64_t splits;
 };
 
-int64_t list_count(const SparseProblem& problem) { return problem.batch * problem.tokens; }
+int64_t list_count(const SegmentedProblem& problem) { return problem.batch * problem.tokens; }
 
-int64_t block_count(const SparseProblem& problem) {
+int64_t block_count(const SegmentedProblem& problem) {
   return greater<int64_t>(ceil_div<int64_t>(problem.keys.entries, kListBlock), 1);
 }
 
-int64_t head_tiles(const SparseProblem& problem, const SparseChoice& choice) {
+int64_t head_tiles(const SegmentedProblem& problem, const SparseChoice& choice) {
   const SparseShape& shape = choice.kernel->shape;
   return ceil_div<int64_t>(problem.heads, shape.heads) * shape.blocks();
 }
 
-int64_t work_count(const SparseProblem& problem, const SparseChoice& choice) {
+int64_t work_count(const SegmentedProblem& problem, const SparseChoice& choice) {
   return list_count(problem) * choice.splits * head_tiles(problem, choice);
 }
 
-int64_t part_rows(const SparseProblem& problem, const SparseChoice& choice) {
+int64_t part_rows(const SegmentedProblem& problem, const SparseChoice& choice) {
   return choice.splits > 1 ? list_count(problem) * choice.splits * problem.heads : 0;
 }
 
 // Fitted to an H200.
-double estimate_microseconds(const SparseProblem& problem, const SparseChoice& choice,
+double estimate_microseconds(const SegmentedProblem& problem, const SparseChoice& choice,
                              int multiprocessors) {
   const double heads = choice.kernel->shape.block_heads();
   const double step = (1.3 + heads / 100) * (choice.kernel->shape.blocks() == 2 ? 0.8 : 1);
@@ -52,14 +52,15 @@ double estimate_microseconds(const SparseProblem& problem, const SparseChoice& c
          (choice.splits > 1 ? merge : 0);
 }
 
-bool serves(const SparseKernel& kernel, const SparseProblem& problem) {
+bool serves(const SparseKernel& kernel, const SegmentedProblem& problem) {
   const char* pinned = std::getenv("ATTENTILE_HOPPER_KERNEL");
+  if (problem.v4 || problem.extra_keys.entries > 0) return false;
   return kernel.shape.dtype == problem.dtype && kernel.shape.format == problem.key_format &&
          (pinned == nullptr || std::string_view(kernel.name).ends_with(pinned));
 }
 
 // With num_splits, it judges as for a full card, so that the number of tokens changes nothing.
-std::optional<SparseChoice> choose(SparseProblem problem, int multiprocessors) {
+std::optional<SparseChoice> choose(SegmentedProblem problem, int multiprocessors) {
   const bool is_fixed = problem.num_splits > 0;
   if (is_fixed) problem.batch = problem.tokens = 1;
   const int64_t most_splits =
@@ -84,7 +85,7 @@ std::optional<SparseChoice> choose(SparseProblem problem, int multiprocessors) {
 
 class Plan final : public SparsePlan {
  public:
-  Plan(const SparseProblem& problem, const SparseChoice& choice, int multiprocessors)
+  Plan(const SegmentedProblem& problem, const SparseChoice& choice, int multiprocessors)
       : SparsePlan(problem),
         kernel_(*choice.kernel),
         tiling_{.tokens = Divisor(greater(narrow(problem.tokens), 1)),
@@ -106,7 +107,7 @@ class Plan final : public SparsePlan {
            " blocks=" + std::to_string(blocks_);
   }
 
-  Status run(const SparseTensors& tensors, void* workspace, const Stream& stream) const override {
+  Status run(const SegmentedTensors& tensors, void* workspace, const Stream& stream) const override {
     if (tiling_.works == 0) return {};
     ATTENTILE_TRY(check_layout("q", tensors.q));
     ATTENTILE_TRY(check_layout("cache", tensors.keys.cache, 1));
@@ -143,7 +144,7 @@ class Plan final : public SparsePlan {
 
 }  // namespace
 
-Status plan_sparse_attention(const SparseProblem& problem, std::unique_ptr<SparsePlan>& plan) {
+Status plan_sparse_attention(const SegmentedProblem& problem, std::unique_ptr<SparsePlan>& plan) {
   AttentionProblem dense{};
   dense.device = problem.device;
   dense.sm_margin = problem.sm_margin;

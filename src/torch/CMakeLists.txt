@@ -14,6 +14,7 @@ add_library(attentile_torch SHARED
   append.cpp arguments.cpp backward.cpp call.cpp checks.cpp cuda_driver.cpp decode.cpp forward.cpp
   indexer.cpp inputs.cpp merge.cpp operand.cpp ops.cpp plan.cpp preparation.cpp runtime.cpp
   sparse.cpp tensor.cpp)
+target_sources(attentile_torch PRIVATE sparse_call.cpp v4_attention.cpp)
 target_compile_definitions(attentile_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_include_directories(attentile_torch SYSTEM PRIVATE ${torch_dir}/include)
 # Linked by name, which adds no run-time path: `import torch` has loaded it already.

@@ -7,10 +7,24 @@ import torch
 from torch import Tensor
 
 from attentile._reference.accuracy import assert_accurate
-from attentile._reference.cache_formats import unpack_sparse
+from attentile._reference.cache_formats import V4_TOKEN_BYTES, unpack_sparse, unpack_v4
 from attentile._reference.forward import attention
 
 _VALUE_DIM = 512
+
+
+def keys_at(cache: Tensor, slots: Tensor) -> Tensor:
+    """The keys that a vector of slots names, in the cache's dtype, or else in FP32."""
+    pool = cache[:, None] if cache.dim() == 2 else cache.flatten(2)
+    page_size = max(pool.shape[1], 1)
+    pages, places = slots // page_size, slots % page_size
+    if pool.element_size() > 1:
+        return pool[pages, places]
+    pool = pool.view(torch.uint8)
+    if pool.shape[-1] != V4_TOKEN_BYTES:
+        return unpack_sparse(pool[pages, places])
+    used, pages = pages.unique(return_inverse=True)
+    return unpack_v4(pool[used])[pages, places]
 
 
 def written_out(
@@ -19,15 +33,11 @@ def written_out(
     """q, k, v and key_mask of a batch that has a sequence for each token."""
     if lengths is not None and lengths.dim() < q.dim() - 2:
         lengths = lengths[:, None].expand(q.shape[:2])
-    pool = cache[:, None] if cache.dim() == 2 else cache.flatten(2)
-    pool = pool.view(torch.uint8) if pool.element_size() == 1 else pool
     lists = indices.flatten(0, -2).long()
-    counts = (lists >= 0) & (lists < pool.shape[0] * pool.shape[1])
+    counts = (lists >= 0) & (lists < cache.shape[:-1].numel())
     if lengths is not None:
         counts &= torch.arange(lists.shape[1], device=q.device) < lengths.reshape(-1, 1)
-    slots, page_size = lists[counts], max(pool.shape[1], 1)
-    rows = pool[slots // page_size, slots % page_size]
-    rows = unpack_sparse(rows) if rows.dtype == torch.uint8 else rows
+    rows = keys_at(cache, lists[counts])
     keys = rows.new_zeros(*lists.shape, 1, q.shape[-1])
     keys[counts] = rows[:, None]
     queries = q.flatten(0, -3)[:, None]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 import attentile
 from attentile import _arguments, _sparse
-from attentile.compat._arguments import Length, check_rank, integer_vector, refuse
+from attentile.compat._arguments import Length, check_rank, integer_vector
 from attentile.compat._lse import with_positive_infinity
 
 __all__ = [
@@ -22,8 +22,6 @@ __all__ = [
     "flash_mla_with_kvcache",
     "get_mla_metadata",
 ]
-
-_V4_KEY_BYTES = 584
 
 
 @dataclass
@@ -66,12 +64,14 @@ def flash_mla_with_kvcache(
 
     The values are the cache's first `head_dim_v` channels. Returns the output and the LSE,
     [B, H, S]. With `indices` [B, S, K], a query sees only those slots, of which the first
-    `topk_length[b]` count, and `is_fp8_kvcache` says that the cache has the 656-byte format.
+    `topk_length[b]` count, and `is_fp8_kvcache` says that the cache has the 656-byte format, or
+    for W = 512 the 584-byte one. The extra cache, indices and lengths add a second list.
     """
-    refuse(
-        "second cache", extra_k_cache=extra_k_cache,
-        extra_indices_in_kvcache=extra_indices_in_kvcache, extra_topk_length=extra_topk_length,
-    )  # fmt: skip
+    extra = {
+        "extra_k_cache": extra_k_cache,
+        "extra_indices_in_kvcache": extra_indices_in_kvcache,
+        "extra_topk_length": extra_topk_length,
+    }
     if num_splits is not None:
         raise ValueError("num_splits must be None, as get_mla_metadata returns it")
     if not isinstance(tile_scheduler_metadata, FlashMLASchedMeta):
@@ -86,8 +86,13 @@ def flash_mla_with_kvcache(
             raise ValueError("causal must be False with indices, which say what each query sees")
         _check_format(k_cache, bool(is_fp8_kvcache))
         _check_value_dim("head_dim_v", head_dim_v)
-        return _attend_listed(q, k_cache, indices, softmax_scale, attn_sink, topk_length, out)[:2]
-    for name, value in (("attn_sink", attn_sink), ("topk_length", topk_length)):
+        _check_extra(extra, q)
+        call = _listed_call(q, k_cache, indices, softmax_scale, attn_sink, topk_length)._replace(
+            extra_cache=extra_k_cache, extra_indices=extra_indices_in_kvcache,
+            extra_lengths=extra_topk_length,
+        )  # fmt: skip
+        return _sparse.run(call, out)[:2]
+    for name, value in {"attn_sink": attn_sink, "topk_length": topk_length, **extra}.items():
         if value is not None:
             raise ValueError(f"{name} must be None without indices")
     if is_fp8_kvcache:
@@ -124,9 +129,8 @@ def flash_mla_sparse_fwd(
         if _arguments.tensor(name, x, q).dim() != 3 or x.shape[1] != 1:
             raise ValueError(f"{name} has shape {list(x.shape)}; it must be [{axes}]")
     _check_value_dim("d_v", d_v)
-    out, lse, max_logits = _attend_listed(
-        q, kv, indices[:, 0], sm_scale, attn_sink, topk_length, out
-    )
+    call = _listed_call(q, kv, indices[:, 0], sm_scale, attn_sink, topk_length)
+    out, lse, max_logits = _sparse.run(call, out)
     return out, max_logits, lse
 
 
@@ -200,10 +204,15 @@ def flash_attn_varlen_kvpacked_func(
 def _check_format(cache: Tensor, is_fp8: bool) -> None:
     if is_fp8 != (cache.element_size() == 1):
         raise ValueError(f"is_fp8_kvcache is {is_fp8}, but k_cache has dtype {cache.dtype}")
-    if is_fp8 and cache.shape[-1] == _V4_KEY_BYTES:
-        raise NotImplementedError(
-            f"k_cache has the {_V4_KEY_BYTES}-byte format, which attentile lacks"
-        )
+
+
+def _check_extra(extra: dict[str, Tensor | None], q: Tensor) -> None:
+    given = [name for name, value in extra.items() if value is not None]
+    for name in given:
+        _arguments.tensor(name, extra[name], q)
+    for name in ("extra_k_cache", "extra_indices_in_kvcache"):
+        if given and name not in given:
+            raise ValueError(f"{name} is None; {given[0]} needs it")
 
 
 def _check_value_dim(name: str, value: int) -> None:
@@ -211,19 +220,18 @@ def _check_value_dim(name: str, value: int) -> None:
         raise ValueError(f"{name} is {value}; with indices it must be {_sparse.VALUE_DIM}")
 
 
-def _attend_listed(
+def _listed_call(
     q: Tensor,
     cache: Tensor,
     indices: Tensor,
     scale: float | None,
     sinks: Tensor | None,
     lengths: Tensor | None,
-    out: Tensor | None,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> _sparse.Call:
     call = _sparse.make_call(
         q, cache, indices, lengths=lengths, scale=scale, sinks=sinks, return_lse=True
     )
-    return _sparse.run(call._replace(as_flash_mla=True), out)
+    return call._replace(as_flash_mla=True)
 
 
 def _schedule(
