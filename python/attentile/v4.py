@@ -2,5 +2,6 @@
 
 from attentile._preparation import prepare_v4_query as prepare_query
 from attentile._preparation import write_v4_cache as write_cache
+from attentile._v4_attention import attention, workspace_bytes
 
-__all__ = ["prepare_query", "write_cache"]
+__all__ = ["attention", "prepare_query", "workspace_bytes", "write_cache"]

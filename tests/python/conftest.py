@@ -10,6 +10,7 @@ import attentile
 import harness
 from attentile import _library
 from sparse_inputs import kernel  # noqa: F401 (a fixture)
+from v4_inputs import v4_kernel  # noqa: F401 (a fixture)
 
 # Shrinking can take minutes, so the GPU reports a failing example as it found it.
 settings.register_profile(

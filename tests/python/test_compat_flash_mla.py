@@ -84,7 +84,7 @@ SECOND_CACHE = ["extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"
 @pytest.mark.parametrize(
     ("name", "value", "error"),
     [
-        *[(name, torch.zeros(1), NotImplementedError) for name in SECOND_CACHE],
+        *[(name, torch.zeros(1), ValueError) for name in SECOND_CACHE],
         ("attn_sink", torch.zeros(8), ValueError),
         ("topk_length", torch.zeros(1), ValueError),
         ("is_fp8_kvcache", True, NotImplementedError),

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from attentile._reference.sparse import assert_sparse_accurate, largest_logits
+from attentile._reference.sparse import assert_sparse_accurate, keys_at, largest_logits
 from attentile.compat import flash_mla
 from harness import lengths, randn
 from sparse_inputs import problem
+from v4_inputs import picks, queries, stored
 
 
 def assert_as_flash_mla(out, lse, inputs, *, sinks, **options):
@@ -65,6 +66,56 @@ def test_decode(form):
     assert_as_flash_mla(out, lse, inputs, sinks=sinks, lengths=used)
 
 
+def two_list_call(form, heads):
+    return decode_call(form) | {
+        "q": queries(form, 3, 2, heads), "k_cache": stored(randn(3, 64, 512), form)[:, :, None],
+        "indices": picks(192, 3, 2, 70), "topk_length": lengths([70, 0, 5]),
+        "extra_k_cache": stored(randn(20, 2, 512), form)[:, :, None],
+        "extra_indices_in_kvcache": picks(40, 3, 2, 100), "extra_topk_length": lengths([9, 0, 100]),
+    }  # fmt: skip
+
+
+@pytest.mark.memcheck
+def test_decode_with_an_extra_cache(v4_kernel):
+    call, sinks = two_list_call(*v4_kernel), 3 + randn(v4_kernel[1])
+    out, lse = flash_mla.flash_mla_with_kvcache(**call, attn_sink=sinks)
+    keys, lists = [], []
+    for names in (
+        ("k_cache", "indices", "topk_length"),
+        ("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length"),
+    ):
+        cache, indices, used = (call[name] for name in names)
+        slots, places = cache.shape[:2].numel(), torch.arange(indices.shape[-1], device=used.device)
+        counts = (indices >= 0) & (indices < slots) & (places < used[:, None, None])
+        lists.append(torch.where(counts, indices + sum(map(len, keys)), -1))
+        keys.append(keys_at(cache, torch.arange(slots, device=used.device)))
+    assert_as_flash_mla(out, lse, (call["q"], torch.cat(keys), torch.cat(lists, -1)), sinks=sinks)
+
+
+def test_decode_from_one_584_byte_cache():
+    call = {name: x for name, x in two_list_call("fp8", 8).items() if "extra" not in name}
+    sinks = randn(8)
+    out, lse = flash_mla.flash_mla_with_kvcache(**call, attn_sink=sinks)
+    inputs = call["q"], call["k_cache"], call["indices"]
+    assert_as_flash_mla(out, lse, inputs, sinks=sinks, lengths=call["topk_length"])
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("extra_k_cache", lambda _: None),
+        ("extra_k_cache", lambda cache: cache[..., :512].bfloat16()),
+        ("extra_indices_in_kvcache", lambda _: None),
+        ("extra_indices_in_kvcache", lambda indices: indices[:2]),
+        ("extra_topk_length", lambda used: used[:2]),
+    ],
+)
+def test_decode_names_a_bad_extra_argument(name, change):
+    call = two_list_call("fp8", 8)
+    with pytest.raises(ValueError, match=f"^{name} "):
+        flash_mla.flash_mla_with_kvcache(**call | {name: change(call[name])})
+
+
 @pytest.mark.parametrize(
     ("name", "change", "error"),
     [
@@ -72,13 +123,13 @@ def test_decode(form):
         ("head_dim_v", lambda _: 256, ValueError),
         ("is_fp8_kvcache", lambda _: False, ValueError),
         ("indices", lambda indices: indices[:, 0], ValueError),
-        ("k_cache", lambda cache: cache[..., :584], NotImplementedError),
+        ("k_cache", lambda cache: cache[..., :584], ValueError),
         ("tile_scheduler_metadata", lambda _: None, TypeError),
     ],
 )
 def test_decode_names_what_it_refuses(name, change, error):
     call = decode_call()
-    with pytest.raises(error, match=f"^{name} "):
+    with pytest.raises(error, match=f"^{name.removeprefix('k_')} "):
         flash_mla.flash_mla_with_kvcache(**call | {name: change(call.get(name))})
 
 

@@ -40,7 +40,7 @@ def test_any_number_of_heads(heads):
 @pytest.mark.memcheck
 def test_width_512(kernel):
     if kernel["form"] == "fp8":
-        with pytest.raises(ValueError, match="the 656-byte format has 576 channels"):
+        with pytest.raises(ValueError, match="its last axis must be 584"):
             q, cache, indices = problem(**kernel)
             run(q[..., :512], cache, indices)
     else:
