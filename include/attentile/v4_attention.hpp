@@ -28,12 +28,10 @@ class V4AttentionPlan : public detail::OwnedPlan {
   explicit V4AttentionPlan(const attentile_v4_attention_problem& problem)
       : OwnedPlan(attentile_v4_attention_plan, problem) {}
 
-  size_t workspace_bytes() const noexcept {
-    return attentile_v4_attention_workspace_bytes(get());
-  }
+  size_t workspace_bytes() const noexcept { return attentile_v4_attention_workspace_bytes(get()); }
 
-  void run(const attentile_v4_attention_tensors& tensors, void* workspace,
-           size_t workspace_size, const attentile_stream& stream = {}) const {
+  void run(const attentile_v4_attention_tensors& tensors, void* workspace, size_t workspace_size,
+           const attentile_stream& stream = {}) const {
     check(attentile_v4_attention_run(get(), &tensors, workspace, workspace_size, &stream));
   }
 };

@@ -129,17 +129,17 @@ attentile_status attentile_sparse_attention_run(const attentile_plan* plan,
 }
 
 void attentile_v4_attention_problem_init(attentile_v4_attention_problem* problem,
-                                             size_t struct_size) {
+                                         size_t struct_size) {
   attentile::write_versioned(attentile::default_v4_problem(), problem, struct_size);
 }
 
 void attentile_v4_attention_tensors_init(attentile_v4_attention_tensors* tensors,
-                                             size_t struct_size) {
+                                         size_t struct_size) {
   attentile::write_versioned({}, tensors, struct_size);
 }
 
 attentile_status attentile_v4_attention_plan(const attentile_v4_attention_problem* problem,
-                                                 attentile_plan** plan) {
+                                             attentile_plan** plan) {
   return attentile::report([&] { return attentile::make_plan(problem, plan); });
 }
 
@@ -148,9 +148,9 @@ size_t attentile_v4_attention_workspace_bytes(const attentile_plan* plan) {
 }
 
 attentile_status attentile_v4_attention_run(const attentile_plan* plan,
-                                                const attentile_v4_attention_tensors* tensors,
-                                                void* workspace, size_t workspace_bytes,
-                                                const attentile_stream* stream) {
+                                            const attentile_v4_attention_tensors* tensors,
+                                            void* workspace, size_t workspace_bytes,
+                                            const attentile_stream* stream) {
   return attentile::report(
       [&] { return attentile::run(plan, tensors, workspace, workspace_bytes, stream); });
 }

@@ -100,7 +100,7 @@ Status validate_problem(SparseProblem& problem) {
 }
 
 Status validate_tensors(const SparseProblem& problem, SparseTensors& tensors,
- const std::array<const char*, 2>& cache_names) {
+                        const std::array<const char*, 2>& cache_names) {
   constexpr attentile_dtype kFp32 = ATTENTILE_DTYPE_FP32;
   const Shape rows{false, problem.batch, problem.tokens, problem.heads};
   ATTENTILE_TRY(check_tensor("q", tensors.q, rows, problem.dtype));

@@ -21,7 +21,8 @@ using SparseTensors = attentile_sparse_attention_tensors;
 Status validate_problem(SparseProblem& problem);
 // Afterwards the caches' strides count bytes.
 Status validate_tensors(const SparseProblem& problem, SparseTensors& tensors,
-                        const std::array<const char*, 2>& cache_names = {"cache", "the extra cache"});
+                        const std::array<const char*, 2>& cache_names = {"cache",
+                                                                         "the extra cache"});
 
 struct TokenPlace {
   int32_t batch;

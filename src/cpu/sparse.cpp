@@ -32,7 +32,8 @@ class Plan final : public SparsePlan {
   }
 
   // Lists differ in length, so threads take tiles as they come free.
-  Status run(const SegmentedTensors& tensors, void* workspace, const Stream& stream) const override {
+  Status run(const SegmentedTensors& tensors, void* workspace,
+             const Stream& stream) const override {
     const SparseCall call{
         problem(), tensors.q, {problem(), tensors}, {problem(), tensors}, {problem(), tensors}};
     auto* scratch = reinterpret_cast<SparseScratch*>(aligned_floats(workspace));

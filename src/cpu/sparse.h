@@ -32,7 +32,7 @@ struct alignas(64) SparseScratch {
 
 // Returns the error bits that it met.
 using SparseKernel = uint32_t(const SparseCall& call, TokenPlace token, Range heads,
-                          SparseScratch& scratch);
+                              SparseScratch& scratch);
 
 namespace baseline {
 SparseKernel attend_sparse;

@@ -209,7 +209,8 @@ class Strip {
 
 }  // namespace
 
-uint32_t attend_sparse(const SparseCall& call, TokenPlace token, Range heads, SparseScratch& scratch) {
+uint32_t attend_sparse(const SparseCall& call, TokenPlace token, Range heads,
+                       SparseScratch& scratch) {
   uint32_t errors = 0;
   for (int32_t first = heads.begin; first < heads.end; first += 2 * kLanes) {
     const Range strip{first, lesser(first + 2 * kLanes, heads.end)};

@@ -107,7 +107,8 @@ class Plan final : public SparsePlan {
            " blocks=" + std::to_string(blocks_);
   }
 
-  Status run(const SegmentedTensors& tensors, void* workspace, const Stream& stream) const override {
+  Status run(const SegmentedTensors& tensors, void* workspace,
+             const Stream& stream) const override {
     if (tiling_.works == 0) return {};
     ATTENTILE_TRY(check_layout("q", tensors.q));
     ATTENTILE_TRY(check_layout("cache", tensors.keys.cache, 1));

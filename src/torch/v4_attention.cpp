@@ -94,7 +94,8 @@ struct Entries {
     shape.layout = layout();
     const Sizes sizes = cache->sizes();
     const size_t rank = *starts ? 2 : 3;
-    const bool has_rank = sizes.size() == rank || (sizes.size() == rank + 1 && sizes[rank - 1] == 1);
+    const bool has_rank =
+        sizes.size() == rank || (sizes.size() == rank + 1 && sizes[rank - 1] == 1);
     if (!has_rank || (shape.layout == ATTENTILE_ENTRIES_BATCHED && sizes[0] != batch)) {
       reject_shape(name, *cache, "it must be [", batch, ", entries, width], or with ", table_name,
                    " [pages, page_size, width], or with ", starts_name, " [entries, width]");
@@ -159,15 +160,17 @@ class V4Call : public SparseCall {
 
  private:
   Entries window() const {
-    return {"kv",  "page_table", "cu_seqlens_k", &given_.kv, &given_.page_table, &given_.cu_seqlens_k,
+    return {"kv",       "page_table",       "cu_seqlens_k",
+            &given_.kv, &given_.page_table, &given_.cu_seqlens_k,
             false};
   }
 
   std::optional<Entries> compressed() const {
     if (!given_.compressed) return std::nullopt;
-    return Entries{"compressed",        "compressed_page_table",       "cu_seqlens_compressed",
-                   &*given_.compressed, &given_.compressed_page_table, &given_.cu_seqlens_compressed,
-                   given_.slots};
+    return Entries{
+        "compressed",        "compressed_page_table",       "cu_seqlens_compressed",
+        &*given_.compressed, &given_.compressed_page_table, &given_.cu_seqlens_compressed,
+        given_.slots};
   }
 
   void describe_sequences() {
@@ -192,7 +195,8 @@ class V4Call : public SparseCall {
       refuse("cu_seqlens_compressed", given_.cu_seqlens_compressed.has_value());
       return;
     }
-    if (given_.ratio <= 0) reject("ratio is ", given_.ratio, "; with compressed it must be positive");
+    if (given_.ratio <= 0)
+      reject("ratio is ", given_.ratio, "; with compressed it must be positive");
     problem_.ratio = given_.ratio;
     if (entries->describe(given_.q, problem_.batch, problem_.compressed) != problem_.key_format) {
       reject("compressed has dtype ", dtype_text(entries->cache->scalar_type()),
