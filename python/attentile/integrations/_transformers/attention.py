@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import attentile
-from attentile.integrations._transformers import fp8
+from attentile.integrations._transformers import deepseek_v4, fp8
 from attentile.integrations._transformers.masks import BandMask
 from attentile.integrations._transformers.packing import same_document
 
@@ -33,6 +33,15 @@ def attention_forward(
 ) -> tuple[Tensor, None]:
     """Takes [B, H, S, D] tensors. Returns the [B, S, H, D] output, and no attention weights."""
     _refuse_unsupported(extras)
+    in_fp8 = in_fp8 and query.shape[2] > fp8.FEW_QUERIES
+    packing = _given_packing(query, key, extras)
+    if deepseek_v4.is_its_config(getattr(module, "config", None)):
+        mask = deepseek_v4.require_additive(attention_mask)
+        if not (in_fp8 or dropout or packing):
+            listed = deepseek_v4.attend_sparsely(query, key, mask, scaling, s_aux)
+            if listed is not None:
+                return listed, None
+
     options: dict[str, Any]
     if attention_mask is None:
         causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
@@ -41,7 +50,7 @@ def attention_forward(
         options = dict(attention_mask.options)
     else:
         options = _explicit_options(attention_mask, key)
-    options |= _given_packing(query, key, extras)
+    options |= packing
     if position_bias is not None:
         options["mask"] = _add_bias(options.get("mask"), position_bias)
     if indices is not None:
@@ -56,7 +65,7 @@ def attention_forward(
             options["key_mask"] = options["key_mask"].flatten()
 
     options |= {"scale": scaling, "softcap": softcap, "sinks": s_aux, "dropout": dropout}
-    attend = fp8.attend if in_fp8 and query.shape[2] > fp8.FEW_QUERIES else attentile.attention
+    attend = fp8.attend if in_fp8 else attentile.attention
     out: Tensor = attend(q, k, v, **options)
     return out.view(query.shape[0], query.shape[2], *out.shape[-2:]), None
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 from transformers import masking_utils
 
+from attentile.integrations._transformers import deepseek_v4
 from attentile.integrations._transformers.packing import packed_band
 
 
@@ -54,7 +55,10 @@ class BandMask(Tensor):
 
 
 def make_mask(**request: Any) -> Tensor | None:
-    """A `BandMask` wherever one is exact, and otherwise the explicit boolean mask."""
+    """A `BandMask` wherever one is exact and the model takes booleans, else an explicit mask."""
+    if deepseek_v4.is_its_config(request.get("config")):
+        additive: Tensor = masking_utils.eager_mask(**request)
+        return additive
     if torch.compiler.is_compiling():
         # A compiled graph cannot make a BandMask, but no mask at all means plain causal.
         return None if _is_plain_causal(request) else _explicit_mask(request)
