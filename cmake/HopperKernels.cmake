@@ -101,6 +101,7 @@ function(attentile_hopper_sources result extension)
                  hopper/merge_parts_kernel hopper/fp8_channels_kernel hopper/fp8_images_kernel
                  hopper/indexer_kernel hopper/sparse_merge_kernel hopper/topk_kernel
                  portable/append_kernel portable/convert_kernel portable/merge_kernel
+                 portable/indexer_loss_kernel
                  portable/prepare_query_kernel portable/write_cache_kernel)
     if(extension STREQUAL "cu")
       list(APPEND units ${PROJECT_SOURCE_DIR}/src/${kernel}.cu)

@@ -6,6 +6,7 @@
 #include "core/append.h"
 #include "core/fp8.h"
 #include "core/indexer.h"
+#include "core/indexer_loss.h"
 #include "core/merge.h"
 #include "core/preparation.h"
 #include "core/problem.h"
@@ -24,6 +25,7 @@ struct Planners {
   PreparePlan::Planner* prepare_query;
   WritePlan::Planner* write_cache;
   IndexerBackendPlan::Planner* indexer;
+  LossPlan::Planner* indexer_loss;
   TopkBackendPlan::Planner* topk;
   SparsePlan::Planner* sparse_attention;
 };

@@ -5,6 +5,7 @@
 #include "cpu/backward_kernel.h"
 #include "cpu/fp8_kernel.h"
 #include "cpu/indexer_kernel.h"
+#include "cpu/indexer_loss.h"
 #include "cpu/kernel.h"
 #include "cpu/sparse.h"
 
@@ -16,6 +17,7 @@ struct InstructionSet {
   const BackwardKernels* backward;
   Fp8Kernel* fp8;
   IndexerKernel* indexer;
+  const LossKernels* loss;
   SparseKernel* sparse;
 };
 

@@ -1,12 +1,14 @@
 #pragma once
 
 #include "core/append.h"
+#include "core/indexer_loss.h"
 #include "core/merge.h"
 #include "core/preparation.h"
 
 namespace attentile::portable {
 
 AppendPlan::Planner plan_append;
+LossPlan::Planner plan_indexer_loss;
 MergePlan::Planner plan_merge;
 PreparePlan::Planner plan_prepare_query;
 WritePlan::Planner plan_write_cache;
