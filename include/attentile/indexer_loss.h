@@ -74,8 +74,8 @@ ATTENTILE_API void attentile_indexer_loss_gradients_init(
     attentile_indexer_loss_gradients* gradients, size_t struct_size);
 
 /* One plan serves both runs. */
-ATTENTILE_API attentile_status attentile_indexer_loss_plan(
-    const attentile_indexer_loss_problem* problem, attentile_plan** plan);
+ATTENTILE_API attentile_status
+attentile_indexer_loss_plan(const attentile_indexer_loss_problem* problem, attentile_plan** plan);
 
 ATTENTILE_API size_t attentile_indexer_loss_workspace_bytes(const attentile_plan* plan);
 ATTENTILE_API size_t attentile_indexer_loss_backward_workspace_bytes(const attentile_plan* plan);

@@ -24,16 +24,16 @@ ATTENTILE_API extern const Planners kEmulatedHopperPlanners;
 namespace {
 
 constexpr Planners kCpuPlanners{
-    cpu::plan_attention,     cpu::plan_backward,        cpu::plan_append,      cpu::plan_merge,
-    cpu::plan_fp8_attention, cpu::plan_prepare_query,   cpu::plan_write_cache, cpu::plan_indexer, cpu::plan_indexer_loss,
-    cpu::plan_topk,          cpu::plan_sparse_attention};
+    cpu::plan_attention,     cpu::plan_backward,      cpu::plan_append,          cpu::plan_merge,
+    cpu::plan_fp8_attention, cpu::plan_prepare_query, cpu::plan_write_cache,     cpu::plan_indexer,
+    cpu::plan_indexer_loss,  cpu::plan_topk,          cpu::plan_sparse_attention};
 
 #ifdef ATTENTILE_WITH_HOPPER
-constexpr Planners kHopperPlanners{hopper::plan_attention,     hopper::plan_backward,
-                                   portable::plan_append,      portable::plan_merge,
-                                   hopper::plan_fp8_attention, portable::plan_prepare_query,
-                                   portable::plan_write_cache, hopper::plan_indexer, portable::plan_indexer_loss,
-                                   hopper::plan_topk,          hopper::plan_sparse_attention};
+constexpr Planners kHopperPlanners{
+    hopper::plan_attention,     hopper::plan_backward,        portable::plan_append,
+    portable::plan_merge,       hopper::plan_fp8_attention,   portable::plan_prepare_query,
+    portable::plan_write_cache, hopper::plan_indexer,         portable::plan_indexer_loss,
+    hopper::plan_topk,          hopper::plan_sparse_attention};
 constexpr const Planners* kHopper = &kHopperPlanners;
 #else
 constexpr const Planners* kHopper = nullptr;

@@ -111,7 +111,8 @@ LossPlan::LossPlan(const LossProblem& problem, int64_t most_bytes, int32_t wave_
       longest_(longest_row(problem)),
       row_stride_(round_up<int64_t>(greater(longest_, 1), kRowAlignment)),
       chunk_tokens_(narrow(problem.tokens)) {
-  const int64_t fitting = greater<int64_t>(most_bytes / (2 * row_stride_ * element_bytes(kFp32)), 1);
+  const int64_t fitting =
+      greater<int64_t>(most_bytes / (2 * row_stride_ * element_bytes(kFp32)), 1);
   if (fitting >= problem.tokens) return;
   chunk_tokens_ = narrow(fitting < wave_tokens ? fitting : fitting - fitting % wave_tokens);
 }

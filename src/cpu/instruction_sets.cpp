@@ -14,13 +14,14 @@ std::array<InstructionSet, 3> instruction_sets() {
 #ifdef ATTENTILE_WITH_X86_KERNELS
   // Every processor with AVX2 has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    with_avx2 = {"avx2",           avx2::attend,     &avx2::kBackwardKernels,
-                 avx2::attend_fp8, avx2::score_keys, &avx2::kLossKernels, avx2::attend_sparse};
+    with_avx2 = {"avx2",           avx2::attend,        &avx2::kBackwardKernels, avx2::attend_fp8,
+                 avx2::score_keys, &avx2::kLossKernels, avx2::attend_sparse};
   }
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
-    with_avx512 = {"avx512",           avx512::attend,     &avx512::kBackwardKernels,
-                   avx512::attend_fp8, avx512::score_keys, &avx512::kLossKernels, avx512::attend_sparse};
+    with_avx512 = {
+        "avx512",           avx512::attend,        &avx512::kBackwardKernels, avx512::attend_fp8,
+        avx512::score_keys, &avx512::kLossKernels, avx512::attend_sparse};
   }
 #endif
   return {{{"baseline", baseline::attend, &baseline::kBackwardKernels, baseline::attend_fp8,

@@ -1,5 +1,6 @@
 // The indexer's side of the loss: its logits and their gradients. In each kernel a block of four
-// warps takes one token, 64 keys a step. The gathers and the additions to the keys' sums bound them.
+// warps takes one token, 64 keys a step. The gathers and the additions to the keys' sums bound
+// them.
 //
 // The gradient of a dot is d_loss * the logit's gradient * the head's weight, which FP16 could not
 // hold. So each product takes only the factor that varies along its sum, and the rest is applied

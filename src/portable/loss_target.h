@@ -136,7 +136,7 @@ class TargetWarp {
     const int lane = ptx::lane_index();
     ATTENTILE_UNROLL
     for (int step = kBegin / 16; step < kEnd / 16; ++step) {
-      const uint32_t(&heads)[4] = queries_.words[step];
+      const uint32_t (&heads)[4] = queries_.words[step];
       ATTENTILE_UNROLL
       for (int i = 0; i < kTargetKeys / 16; ++i) {
         uint32_t rows[4];

@@ -209,8 +209,7 @@ class LossCall {
         allocate(arguments_.index_weights.sizes(), ScalarType::Float, problem_.device);
     attentile_indexer_loss_gradients gradients;
     attentile_indexer_loss_gradients_init(&gradients, sizeof(gradients));
-    gradients.d_loss =
-        static_cast<const float*>(add_rows(Operand(d_loss), ScalarType::Float).data);
+    gradients.d_loss = static_cast<const float*>(add_rows(Operand(d_loss), ScalarType::Float).data);
     gradients.d_index_q = output_of(d_q);
     gradients.d_index_k = by_token(output_of(d_k));
     gradients.d_index_weights = by_token(output_of(d_weights));

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "attentile/attentile.h"
+#include "attentile/indexer_loss.h"
 #include "attentile/preparation.h"
 
 /* One query over two equal keys, so the output is the mean of `values`. */

@@ -8,10 +8,10 @@
 namespace attentile {
 
 ATTENTILE_API extern const Planners kEmulatedHopperPlanners;
-const Planners kEmulatedHopperPlanners{hopper::plan_attention,     hopper::plan_backward,
-                                       portable::plan_append,      portable::plan_merge,
-                                       hopper::plan_fp8_attention, portable::plan_prepare_query,
-                                       portable::plan_write_cache, hopper::plan_indexer, portable::plan_indexer_loss,
-                                       hopper::plan_topk,          hopper::plan_sparse_attention};
+const Planners kEmulatedHopperPlanners{
+    hopper::plan_attention,     hopper::plan_backward,        portable::plan_append,
+    portable::plan_merge,       hopper::plan_fp8_attention,   portable::plan_prepare_query,
+    portable::plan_write_cache, hopper::plan_indexer,         portable::plan_indexer_loss,
+    hopper::plan_topk,          hopper::plan_sparse_attention};
 
 }  // namespace attentile

@@ -1,4 +1,5 @@
 #include "harness.h"
+#include "ptx/add_pair.h"
 #include "ptx/reduce.h"
 #include "ptx/remote.h"
 
@@ -14,6 +15,15 @@ ATTENTILE_KERNEL(64) void sum_each_warp(int* out) {
 TEST_F(Reduce, SumsOverTheWarp) {
   EXPECT_EQ(output_of<sum_each_warp>({1, 64}, 64),
             tabulate(64, [](int i) { return i < 32 ? -144 : 880; }));
+}
+
+ATTENTILE_KERNEL(32) void add_pairs(float* out) {
+  ptx::add_pair(out + 2 * (ptx::lane_index() % 2), 1, static_cast<float>(ptx::lane_index()));
+}
+
+TEST_F(Reduce, AddsPairsFromEveryBlock) {
+  EXPECT_EQ((output_of<add_pairs, float>({3, 32}, 6)),
+            (std::vector<float>{48, 720, 48, 768, 0, 0}));
 }
 
 ATTENTILE_KERNEL(4) void take_maxima(float* pairs) {

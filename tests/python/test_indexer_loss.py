@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 
 import attentile
 from attentile import indexer, mla
+from attentile._bench.indexer_loss import IndexerLoss
 from attentile._reference import indexer_loss as reference
 from harness import (
     DEVICE,
@@ -183,7 +184,9 @@ def test_lse_of_sparse_attention():
     sinks = 4 + 4 * randn(16)
     _, with_sinks = mla.sparse_attention(q, k, indices, sinks=sinks, return_lse=True)
     plain = run(*inputs, indices=indices)[0]
-    torch.testing.assert_close(check(*inputs, indices=indices, lse=own)[0], plain, rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        check(*inputs, indices=indices, lse=own)[0], plain, rtol=1e-4, atol=0
+    )
     assert (check(*inputs, indices=indices, lse=with_sinks)[0] != plain).all()
 
 
@@ -371,14 +374,17 @@ def test_bad_range_is_empty_and_reported(start, end, bound, message):
     ],
 )
 def test_bad_argument_is_named(name, change, error):
-    arguments = dict(zip(("index_q", "index_k", "index_weights", "q", "k"), problem(), strict=False))
+    arguments = dict(
+        zip(("index_q", "index_k", "index_weights", "q", "k"), problem(), strict=False)
+    )
     arguments |= {"indices": lists(), "lse": randn(3, 2)}
     with pytest.raises(error, match=f"^{name} "):
         indexer.kl_loss(**arguments | {name: change(arguments.get(name))})
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("lengths", [1, 1]), ("starts", [0]), ("ends", [[1, 1]]), ("max_seqlen_k", -1)]
+    ("name", "value"),
+    [("lengths", [1, 1]), ("starts", [0]), ("ends", [[1, 1]]), ("max_seqlen_k", -1)],
 )
 def test_bad_argument_of_ranges_is_named(name, value):
     with pytest.raises(ValueError, match=f"^{name} "):
@@ -447,3 +453,15 @@ def test_warm_up_holds_no_full_matrix():
     last = [x if at in (1, 4) else x[-2:] for at, x in enumerate(inputs)]
     exact, _ = reference.kl_loss(*last, ends=ends[-2:])
     torch.testing.assert_close(results[0][-2:].double(), exact.loss, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("topk", [None, 10])
+def test_benchmark_rows(topk):
+    row = IndexerLoss(id="", sq=5, s=20, hq=2, d=512, device=DEVICE.type, topk=topk)
+    inputs = row.make_inputs(torch.Generator(DEVICE).manual_seed(0))
+    assert row.flops == 2 * (50 if topk else 90) * (2 * 512 + 3 * 64 * 128)
+    for name, call in row.contenders().items():
+        loss, d_q, d_k, d_weights = call(inputs)
+        row.check(name, inputs, (loss, d_q, d_k, d_weights))
+    with pytest.raises(AssertionError, match="d_index_k"):
+        row.check(name, inputs, (loss, d_q, -d_k, d_weights))

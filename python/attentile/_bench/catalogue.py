@@ -8,6 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 from attentile._bench.indexer import IndexerDecode, IndexerPrefill
+from attentile._bench.indexer_loss import IndexerLoss
 from attentile._bench.operator_rows import OperatorRow
 from attentile._bench.prepare_query import PrepareQuery
 from attentile._bench.sparse_rows import SparseDecode, SparsePrefill
@@ -26,6 +27,7 @@ _OPERATORS: dict[str, Callable[..., OperatorRow]] = {
     "prepare_query": PrepareQuery,
     "indexer_prefill": IndexerPrefill,
     "indexer_decode": IndexerDecode,
+    "indexer_loss": IndexerLoss,
     "sparse_prefill": SparsePrefill,
     "sparse_decode": SparseDecode,
 }

@@ -75,6 +75,7 @@ def _token_results(
     return Results(loss.detach(), *gradients), errors
 
 
+@torch.no_grad()
 def kl_loss(
     index_q: Tensor, index_k: Tensor, index_weights: Tensor, q: Tensor, k: Tensor, d_loss: Tensor,
     *, scale: float | None = None, lse: Tensor | None = None, **selection: Tensor | None,
@@ -87,14 +88,14 @@ def kl_loss(
     for token in range(len(q)):
         listed = token_keys(token, len(k), **selection)
         keys = torch.tensor(listed, dtype=torch.int64, device=k.device)
-        main = q[token].detach().double(), k.detach()[keys].double()
+        main = q[token].double(), k[keys].double()
         own_lse = None if lse is None else lse[:, token].double()
         if (target := log_target(*main, scale, own_lse)) is None:
             continue
         target_spread = scale * _spread(*main).max()
         if own_lse is not None:
             target_spread += own_lse[~own_lse.isinf()].abs().min()
-        own = (x.detach().double() for x in (index_q[token], index_k[keys], index_weights[token]))
+        own = index_q[token].double(), index_k[keys].double(), index_weights[token].double()
         parts = _token_results(*own, target, target_spread, float(d_loss[token]), rounding)
         for total, part in zip(totals, parts, strict=True):
             total.loss[token] = part.loss

@@ -9,7 +9,9 @@
 namespace attentile::ptx {
 
 inline void add_pair(float* target, float first, float second) {
-  const auto flush = [](float x) { return std::abs(x) < std::numeric_limits<float>::min() ? 0 : x; };
+  const auto flush = [](float x) {
+    return std::abs(x) < std::numeric_limits<float>::min() ? 0 : x;
+  };
   store_if(true, target, flush(target[0] + flush(first)), flush(target[1] + flush(second)));
 }
 
