@@ -2,6 +2,7 @@
 
 from attentile._preparation import prepare_v4_query as prepare_query
 from attentile._preparation import write_v4_cache as write_cache
+from attentile._two_segment import two_segment_attention
 from attentile._v4_attention import attention, workspace_bytes
 
-__all__ = ["attention", "prepare_query", "workspace_bytes", "write_cache"]
+__all__ = ["attention", "prepare_query", "two_segment_attention", "workspace_bytes", "write_cache"]

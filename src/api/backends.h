@@ -13,6 +13,7 @@
 #include "core/problem.h"
 #include "core/status.h"
 #include "core/topk.h"
+#include "core/two_segment.h"
 
 namespace attentile {
 
@@ -28,6 +29,7 @@ struct Planners {
   LossPlan::Planner* indexer_loss;
   TopkBackendPlan::Planner* topk;
   SparsePlan::Planner* sparse_attention;
+  TwoSegmentPlan::Planner* two_segment_attention;
 };
 
 struct Backend {

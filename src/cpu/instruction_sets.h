@@ -8,6 +8,7 @@
 #include "cpu/indexer_loss.h"
 #include "cpu/kernel.h"
 #include "cpu/sparse.h"
+#include "cpu/two_segment.h"
 
 namespace attentile::cpu {
 
@@ -19,6 +20,7 @@ struct InstructionSet {
   IndexerKernel* indexer;
   const LossKernels* loss;
   SparseKernel* sparse;
+  TwoSegmentKernel* two_segment;
 };
 
 // The newest that the processor has, but none newer than the ATTENTILE_CPU_ISA variable names.
