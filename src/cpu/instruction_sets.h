@@ -5,6 +5,7 @@
 #include "cpu/backward_kernel.h"
 #include "cpu/fp8_kernel.h"
 #include "cpu/indexer_kernel.h"
+#include "cpu/indexer_loss.h"
 #include "cpu/kernel.h"
 #include "cpu/sparse.h"
 #include "cpu/two_segment.h"
@@ -17,6 +18,7 @@ struct InstructionSet {
   const BackwardKernels* backward;
   Fp8Kernel* fp8;
   IndexerKernel* indexer;
+  const LossKernels* loss;
   SparseKernel* sparse;
   TwoSegmentKernel* two_segment;
 };
