@@ -16,7 +16,7 @@ add_library(attentile_core OBJECT
   src/core/append.cpp src/core/checks.cpp src/core/fp8.cpp src/core/indexer.cpp
   src/core/indexer_loss.cpp
   src/core/merge.cpp src/core/preparation.cpp src/core/sparse.cpp src/core/topk.cpp
-  src/core/two_segment.cpp src/core/validate.cpp)
+  src/core/two_segment.cpp src/core/sparse_backward.cpp src/core/validate.cpp)
 target_sources(attentile_core PRIVATE src/core/key_segments.cpp src/core/v4_attention.cpp)
 target_include_directories(attentile_core PUBLIC include src)
 

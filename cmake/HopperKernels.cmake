@@ -101,6 +101,7 @@ function(attentile_hopper_sources result extension)
                  hopper/merge_parts_kernel hopper/fp8_channels_kernel hopper/fp8_images_kernel
                  hopper/indexer_kernel hopper/sparse_merge_kernel hopper/topk_kernel
                  hopper/two_segment_kernel
+                 hopper/sparse_backward_kernel hopper/wide_backward_kernel
                  portable/append_kernel portable/convert_kernel portable/merge_kernel
                  portable/indexer_loss_kernel
                  portable/prepare_query_kernel portable/write_cache_kernel)
@@ -113,7 +114,7 @@ function(attentile_hopper_sources result extension)
     endif()
   endforeach()
   foreach(host attention_plan backward_plan decode_plan forward_plan fp8_plan plan_parts tile_choice
-               indexer_plan sparse_plan two_segment_plan widened_plan)
+               indexer_plan sparse_backward_plan sparse_plan two_segment_plan widened_plan)
     list(APPEND units ${hopper}/${host}.cpp)
   endforeach()
   set(${result} ${units} ${generated}/kernel_list_${extension}.cpp PARENT_SCOPE)

@@ -58,6 +58,8 @@ typedef struct attentile_sparse_attention_problem {
   /* A second list in the same softmax, with a cache of its own in the same format. It has entries
    * only if head_dim is 512. */
   attentile_key_list_shape extra_keys;
+  int32_t deterministic; /* the backward pass gives the same bits in every run */
+  int32_t reserved;      /* must be zero */
 } attentile_sparse_attention_problem;
 
 typedef struct attentile_sparse_attention_tensors {
@@ -70,6 +72,17 @@ typedef struct attentile_sparse_attention_tensors {
   attentile_output max_logits; /* likewise: the largest among a row's keys, or -infinity */
   attentile_key_list extra_keys;
 } attentile_sparse_attention_tensors;
+
+/* Each has the shape and type of the tensor that it is named after. */
+typedef struct attentile_sparse_attention_gradients {
+  size_t struct_size;
+  attentile_input d_out;
+  attentile_input d_lse; /* may be null */
+  attentile_output d_q;
+  attentile_output d_cache;       /* every slot is written */
+  attentile_output d_extra_cache; /* likewise */
+  float* d_sinks;                 /* may be null */
+} attentile_sparse_attention_gradients;
 
 ATTENTILE_API void attentile_sparse_attention_problem_init(
     attentile_sparse_attention_problem* problem, size_t struct_size);
@@ -86,6 +99,23 @@ ATTENTILE_API size_t attentile_sparse_attention_workspace_bytes(const attentile_
 ATTENTILE_API attentile_status attentile_sparse_attention_run(
     const attentile_plan* plan, const attentile_sparse_attention_tensors* tensors, void* workspace,
     size_t workspace_bytes, const attentile_stream* stream);
+
+/* The backward pass, for PLAIN keys. See docs/v4-training.md. */
+ATTENTILE_API void attentile_sparse_attention_gradients_init(
+    attentile_sparse_attention_gradients* gradients, size_t struct_size);
+
+ATTENTILE_API attentile_status attentile_sparse_attention_backward_plan(
+    const attentile_sparse_attention_problem* problem, attentile_plan** plan);
+
+ATTENTILE_API size_t
+attentile_sparse_attention_backward_workspace_bytes(const attentile_plan* plan);
+
+/* `tensors` is as the forward run left it, with its out and lse, and is only read. On Hopper, the
+ * rule of 16 bytes also holds for their gradients. */
+ATTENTILE_API attentile_status attentile_sparse_attention_backward_run(
+    const attentile_plan* plan, const attentile_sparse_attention_tensors* tensors,
+    const attentile_sparse_attention_gradients* gradients, void* workspace, size_t workspace_bytes,
+    const attentile_stream* stream);
 
 #ifdef __cplusplus
 }

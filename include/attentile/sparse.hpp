@@ -22,6 +22,12 @@ inline attentile_sparse_attention_tensors sparse_attention_tensors() noexcept {
   return tensors;
 }
 
+inline attentile_sparse_attention_gradients sparse_attention_gradients() noexcept {
+  attentile_sparse_attention_gradients gradients;
+  attentile_sparse_attention_gradients_init(&gradients, sizeof(gradients));
+  return gradients;
+}
+
 // Attention over the slots of a cache that each token's list names.
 class SparseAttentionPlan : public detail::OwnedPlan {
  public:
@@ -35,6 +41,23 @@ class SparseAttentionPlan : public detail::OwnedPlan {
   void run(const attentile_sparse_attention_tensors& tensors, void* workspace,
            size_t workspace_size, const attentile_stream& stream = {}) const {
     check(attentile_sparse_attention_run(get(), &tensors, workspace, workspace_size, &stream));
+  }
+};
+
+class SparseAttentionBackwardPlan : public detail::OwnedPlan {
+ public:
+  explicit SparseAttentionBackwardPlan(const attentile_sparse_attention_problem& problem)
+      : OwnedPlan(attentile_sparse_attention_backward_plan, problem) {}
+
+  size_t workspace_bytes() const noexcept {
+    return attentile_sparse_attention_backward_workspace_bytes(get());
+  }
+
+  void run(const attentile_sparse_attention_tensors& tensors,
+           const attentile_sparse_attention_gradients& gradients, void* workspace,
+           size_t workspace_size, const attentile_stream& stream = {}) const {
+    check(attentile_sparse_attention_backward_run(get(), &tensors, &gradients, workspace,
+                                                  workspace_size, &stream));
   }
 };
 

@@ -69,6 +69,8 @@ typedef struct attentile_v4_attention_problem {
   /* At most this many parts of a token's keys, and then its bits depend on no other token.
    * 0: automatic. */
   int32_t num_splits;
+  int32_t deterministic; /* the backward pass gives the same bits in every run */
+  int32_t reserved;      /* must be zero */
 } attentile_v4_attention_problem;
 
 typedef struct attentile_v4_attention_tensors {
@@ -88,6 +90,17 @@ typedef struct attentile_v4_attention_tensors {
   uint32_t* error_flag; /* device memory that the caller clears; may be null */
 } attentile_v4_attention_tensors;
 
+/* Each has the shape and type of the tensor that it is named after. */
+typedef struct attentile_v4_attention_gradients {
+  size_t struct_size;
+  attentile_input d_out;
+  attentile_input d_lse; /* may be null */
+  attentile_output d_q;
+  attentile_output d_kv;         /* every slot is written */
+  attentile_output d_compressed; /* likewise */
+  float* d_sinks;                /* may be null */
+} attentile_v4_attention_gradients;
+
 ATTENTILE_API void attentile_v4_attention_problem_init(attentile_v4_attention_problem* problem,
                                                        size_t struct_size);
 ATTENTILE_API void attentile_v4_attention_tensors_init(attentile_v4_attention_tensors* tensors,
@@ -103,6 +116,22 @@ ATTENTILE_API size_t attentile_v4_attention_workspace_bytes(const attentile_plan
 ATTENTILE_API attentile_status attentile_v4_attention_run(
     const attentile_plan* plan, const attentile_v4_attention_tensors* tensors, void* workspace,
     size_t workspace_bytes, const attentile_stream* stream);
+
+/* The backward pass, for PLAIN keys. See docs/v4-training.md. */
+ATTENTILE_API void attentile_v4_attention_gradients_init(
+    attentile_v4_attention_gradients* gradients, size_t struct_size);
+
+ATTENTILE_API attentile_status attentile_v4_attention_backward_plan(
+    const attentile_v4_attention_problem* problem, attentile_plan** plan);
+
+ATTENTILE_API size_t attentile_v4_attention_backward_workspace_bytes(const attentile_plan* plan);
+
+/* `tensors` is as the forward run left it, with its out and lse, and is only read. On Hopper, the
+ * rule of 16 bytes also holds for their gradients. */
+ATTENTILE_API attentile_status attentile_v4_attention_backward_run(
+    const attentile_plan* plan, const attentile_v4_attention_tensors* tensors,
+    const attentile_v4_attention_gradients* gradients, void* workspace, size_t workspace_bytes,
+    const attentile_stream* stream);
 
 #ifdef __cplusplus
 }

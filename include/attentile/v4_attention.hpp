@@ -22,6 +22,12 @@ inline attentile_v4_attention_tensors v4_attention_tensors() noexcept {
   return tensors;
 }
 
+inline attentile_v4_attention_gradients v4_attention_gradients() noexcept {
+  attentile_v4_attention_gradients gradients;
+  attentile_v4_attention_gradients_init(&gradients, sizeof(gradients));
+  return gradients;
+}
+
 // Attention over a window of recent tokens and compressed entries.
 class V4AttentionPlan : public detail::OwnedPlan {
  public:
@@ -33,6 +39,23 @@ class V4AttentionPlan : public detail::OwnedPlan {
   void run(const attentile_v4_attention_tensors& tensors, void* workspace, size_t workspace_size,
            const attentile_stream& stream = {}) const {
     check(attentile_v4_attention_run(get(), &tensors, workspace, workspace_size, &stream));
+  }
+};
+
+class V4AttentionBackwardPlan : public detail::OwnedPlan {
+ public:
+  explicit V4AttentionBackwardPlan(const attentile_v4_attention_problem& problem)
+      : OwnedPlan(attentile_v4_attention_backward_plan, problem) {}
+
+  size_t workspace_bytes() const noexcept {
+    return attentile_v4_attention_backward_workspace_bytes(get());
+  }
+
+  void run(const attentile_v4_attention_tensors& tensors,
+           const attentile_v4_attention_gradients& gradients, void* workspace,
+           size_t workspace_size, const attentile_stream& stream = {}) const {
+    check(attentile_v4_attention_backward_run(get(), &tensors, &gradients, workspace,
+                                              workspace_size, &stream));
   }
 };
 

@@ -57,7 +57,7 @@ def attention(
     """Computes softmax(scale * q @ k.T) @ v for each sequence and head.
 
     Gradients flow from the output and the LSE to q, k, v, `sinks`, `key_bias` and `mask`. A call
-    with `page_table`, `tree_mask`, any FP8 tensor or a head size over 256 is forward only.
+    with `page_table`, `tree_mask` or any FP8 tensor is forward only.
 
     Args:
         q: [B, Sq, H, D], or [Tq, H, D] with `cu_seqlens_q`. It may be float8_e4m3fn if k is.

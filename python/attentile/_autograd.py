@@ -18,8 +18,6 @@ from attentile._ops import Call
 _OPTIONS = slice(Call._fields.index("return_lse") + 1, Call._fields.index("deterministic"))
 _OTHER_TENSORS = slice(Call._fields.index("deterministic") + 1, Call._fields.index("seed") + 1)
 
-_MAX_BACKWARD_HEAD_SIZE = 256
-
 
 def attention(call: Call, out: Tensor | None, workspace: Tensor | None) -> tuple[Tensor, Tensor]:
     """Runs the forward operator, and returns (output, LSE)."""
@@ -83,8 +81,6 @@ def _forward_only_option(call: Call) -> str | None:
         return "tree_mask"
     if call.k.dtype == torch.float8_e4m3fn:
         return "an FP8 cache"
-    if any(x.dim() > 0 and x.shape[-1] > _MAX_BACKWARD_HEAD_SIZE for x in (call.q, call.v)):
-        return f"a head size over {_MAX_BACKWARD_HEAD_SIZE}"
     return None
 
 

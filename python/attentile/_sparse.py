@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
-from torch.autograd import forward_ad
 
 from attentile import _arguments, _ops
+from attentile._autograd import is_traced
 from attentile._library import ops
+from attentile._sparse_autograd import Operators
 
 VALUE_DIM = 512
 
@@ -32,6 +33,10 @@ class Call(NamedTuple):
     extra_cache: Tensor | None = None
     extra_indices: Tensor | None = None
     extra_lengths: Tensor | None = None
+    deterministic: bool = False
+
+
+_operators = Operators("sparse_attention", "mla.sparse_attention", Call, ("cache", "extra_cache"))
 
 
 def sparse_attention(
@@ -42,6 +47,7 @@ def sparse_attention(
     lengths: Tensor | None = None,
     scale: float | None = None,
     sinks: Tensor | None = None,
+    deterministic: bool = False,
     num_splits: int = 0,
     sm_margin: int | None = None,
     workspace: Tensor | None = None,
@@ -52,7 +58,9 @@ def sparse_attention(
 
     All heads of a token share its keys, whose first 512 channels are also the values. There is no
     causal mask but the lists. An entry that names no slot, such as -1, is skipped wherever it is,
-    and a repeated one counts each time. Slots that are not listed may hold NaN. It is forward only.
+    and a repeated one counts each time. Slots that are not listed may hold NaN.
+
+    Gradients flow from the output and the LSE to q, `sinks` and a cache that is not quantised.
 
     Args:
         q: [B, S, H, W] or [T, H, W], where W is 576 or 512.
@@ -63,6 +71,7 @@ def sparse_attention(
         lengths: [B, S], [B] or [T]. Only a list's entries before its length count.
         scale: Multiplies q·k, and is positive. The default is W ** -0.5; a model has its own.
         sinks: [H], a logit for each head that joins the softmax and has no value.
+        deterministic: The gradients have the same bits in every run.
         num_splits: A GPU cuts each list into at most this many parts, and a token's bits then
             depend on no other token. 0 chooses by the shapes.
         sm_margin: How many of the GPU's multiprocessors to leave free for other kernels.
@@ -76,11 +85,11 @@ def sparse_attention(
     Raises:
         TypeError: An argument has the wrong Python type.
         ValueError: An argument has a wrong shape, dtype, device or value.
-        NotImplementedError: The call needs a gradient, or its back end cannot serve it.
+        NotImplementedError: The back end cannot serve the call, or it lacks a needed gradient.
     """
     call = make_call(
         q, cache, indices, lengths=lengths, scale=scale, sinks=sinks, num_splits=num_splits,
-        sm_margin=sm_margin, return_lse=return_lse,
+        sm_margin=sm_margin, return_lse=return_lse, deterministic=deterministic,
     )  # fmt: skip
     out, lse, _ = run(call, out, workspace)
     return (out, lse) if call.return_lse else out
@@ -109,7 +118,7 @@ def plan(
 def make_call(
     q: object, cache: object, indices: object, *, lengths: object = None, scale: object = None,
     sinks: object = None, num_splits: object = 0, sm_margin: object = None,
-    return_lse: object = False,
+    return_lse: object = False, deterministic: object = False,
 ) -> Call:  # fmt: skip
     return Call(
         _arguments.tensor("q", q, q),
@@ -122,6 +131,7 @@ def make_call(
         0 if sm_margin is None else _arguments.integer("sm_margin", sm_margin),
         _arguments.flag("return_lse", return_lse),
         False,
+        deterministic=_arguments.flag("deterministic", deterministic),
     )
 
 
@@ -134,46 +144,18 @@ def run(
         out = _new_out(call.q) if out is None else out
     if out is not None:
         _arguments.tensor("out", out, call.q)
-    traced = torch.compiler.is_compiling()
+    traced = is_traced()
     try:
         if out is None:
-            out, lse, max_logits = (_sparse_attention if traced else _attend)(*call)
+            out, lse, max_logits = (_sparse_attention if traced else _operators.attend)(*call)
         else:
-            lse, max_logits = (_sparse_attention_out if traced else _attend_into)(
+            lse, max_logits = (_sparse_attention_out if traced else _operators.attend_into)(
                 out, workspace, *call
             )
     except RuntimeError as error:
         _ops.raise_if_unsupported(error)
         raise
     return out, lse, max_logits
-
-
-def refuse_gradients(name: str, *arguments: object) -> None:
-    if not torch.is_grad_enabled() and forward_ad._current_level < 0:
-        return
-    tensors = [x for x in arguments if isinstance(x, Tensor)]
-    has_tangent = forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(x).tangent is not None for x in tensors
-    )
-    if has_tangent or (torch.is_grad_enabled() and any(x.requires_grad for x in tensors)):
-        raise NotImplementedError(
-            f"an argument needs a gradient, but attentile.{name} is forward only; "
-            "use torch.no_grad(), or detach it"
-        )
-
-
-def _attend(*arguments: Any) -> Any:
-    refuse_gradients("mla.sparse_attention", *arguments[:5])
-    with _AutoDispatchBelowAutograd():
-        return _sparse_attention(*arguments)
-
-
-def _attend_into(out: Tensor, workspace: Tensor | None, *arguments: Any) -> Any:
-    refuse_gradients("mla.sparse_attention", out, *arguments[:5])
-    with _AutoDispatchBelowAutograd():
-        statistics = _sparse_attention_out(out, workspace, *arguments)
-    torch.autograd.graph.increment_version(out if workspace is None else (out, workspace))
-    return statistics
 
 
 def _new_out(q: Tensor) -> Tensor:
@@ -191,9 +173,6 @@ def _fake_statistics(*arguments: Any) -> tuple[Tensor, Tensor]:
     )
 
 
-_kernels = torch.library.Library("attentile", "IMPL", "Autograd")
-_kernels.impl("sparse_attention", _attend)
-_kernels.impl("sparse_attention_out", _attend_into)
 torch.library.register_fake(
     _sparse_attention, lambda q, *rest: (_new_out(q), *_fake_statistics(q, *rest))
 )

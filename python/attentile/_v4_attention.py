@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
 
-from attentile import _arguments, _ops, _sparse
+from attentile import _arguments, _ops
+from attentile._autograd import is_traced
 from attentile._library import ops
+from attentile._sparse_autograd import Operators
 
 _attention = ops.v4_attention.default
 _attention_out = ops.v4_attention_out.default
@@ -36,6 +38,10 @@ class Call(NamedTuple):
     num_splits: int
     sm_margin: int
     return_lse: bool
+    deterministic: bool
+
+
+_operators = Operators("v4_attention", "v4.attention", Call, ("kv", "compressed"))
 
 
 def attention(
@@ -57,6 +63,7 @@ def attention(
     page_table: Tensor | None = None,
     compressed_page_table: Tensor | None = None,
     slots: bool = False,
+    deterministic: bool = False,
     num_splits: int = 0,
     sm_margin: int | None = None,
     workspace: Tensor | None = None,
@@ -68,6 +75,8 @@ def attention(
     An entry has 512 channels, and is the key and the value of all heads. The queries are the last
     tokens of their sequence. The one at position p sees the tokens from p - window + 1 to p, and
     the compressed entries under (p + 1) // ratio, or those of them that its indices name.
+
+    Gradients flow from the output and the LSE to q, `sinks` and caches that are not quantised.
 
     Args:
         q: [B, S, H, 512], or [T, H, 512] with `cu_seqlens_q`.
@@ -85,6 +94,7 @@ def attention(
         seqlens_k: [B], how many tokens each sequence has in `kv`. The default is all.
         k_offset: The position of kv's first token, for a `kv` that has dropped the earlier ones.
         slots: The indices are slots of `compressed`, page * page_size + place, and all count.
+        deterministic: The gradients have the same bits in every run.
         num_splits: A GPU cuts a token's keys into at most this many parts, and its bits then depend
             on no other token. 0 chooses by the shapes.
         sm_margin: How many of the GPU's multiprocessors to leave free for other kernels.
@@ -98,7 +108,7 @@ def attention(
     Raises:
         TypeError: An argument has the wrong Python type.
         ValueError: An argument has a wrong shape, dtype, device or value.
-        NotImplementedError: The back end cannot serve the call.
+        NotImplementedError: The back end cannot serve the call, or it lacks a needed gradient.
     """
     call = make_call(
         q, kv, compressed, ratio=ratio, indices=indices, window=window, scale=scale, sinks=sinks,
@@ -106,7 +116,7 @@ def attention(
         cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k,
         cu_seqlens_compressed=cu_seqlens_compressed, page_table=page_table,
         compressed_page_table=compressed_page_table, slots=slots, num_splits=num_splits,
-        sm_margin=sm_margin, return_lse=return_lse,
+        sm_margin=sm_margin, return_lse=return_lse, deterministic=deterministic,
     )  # fmt: skip
     out, lse = run(call, out, workspace)
     return (out, lse) if call.return_lse else out
@@ -138,7 +148,7 @@ def make_call(
     seqlens_k: object = None, k_offset: object = 0, cu_seqlens_q: object = None,
     cu_seqlens_k: object = None, cu_seqlens_compressed: object = None, page_table: object = None,
     compressed_page_table: object = None, slots: object = False, num_splits: object = 0,
-    sm_margin: object = None, return_lse: object = False,
+    sm_margin: object = None, return_lse: object = False, deterministic: object = False,
 ) -> Call:  # fmt: skip
     def optional(name: str, value: object) -> Tensor | None:
         return None if value is None else _arguments.tensor(name, value, q)
@@ -164,6 +174,7 @@ def make_call(
         _arguments.integer("num_splits", num_splits),
         0 if sm_margin is None else _arguments.integer("sm_margin", sm_margin),
         _arguments.flag("return_lse", return_lse),
+        _arguments.flag("deterministic", deterministic),
     )
 
 
@@ -176,30 +187,16 @@ def run(
         out = call.q.new_empty(call.q.shape) if out is None else out
     if out is not None:
         _arguments.tensor("out", out, call.q)
-    traced = torch.compiler.is_compiling()
+    traced = is_traced()
     try:
         if out is None:
-            out, lse = (_attention if traced else _attend)(*call)
+            out, lse = (_attention if traced else _operators.attend)(*call)
         else:
-            lse = (_attention_out if traced else _attend_into)(out, workspace, *call)
+            lse = (_attention_out if traced else _operators.attend_into)(out, workspace, *call)
     except RuntimeError as error:
         _ops.raise_if_unsupported(error)
         raise
     return out, lse
-
-
-def _attend(*arguments: Any) -> Any:
-    _sparse.refuse_gradients("v4.attention", *arguments[:6])
-    with _AutoDispatchBelowAutograd():
-        return _attention(*arguments)
-
-
-def _attend_into(out: Tensor, workspace: Tensor | None, *arguments: Any) -> Any:
-    _sparse.refuse_gradients("v4.attention", out, *arguments[:6])
-    with _AutoDispatchBelowAutograd():
-        lse = _attention_out(out, workspace, *arguments)
-    torch.autograd.graph.increment_version(out if workspace is None else (out, workspace))
-    return lse
 
 
 def _fake_lse(*arguments: Any) -> Tensor:
@@ -209,9 +206,6 @@ def _fake_lse(*arguments: Any) -> Tensor:
     return q.new_empty(shape if call.return_lse else (0,), dtype=torch.float32)
 
 
-_kernels = torch.library.Library("attentile", "IMPL", "Autograd")
-_kernels.impl("v4_attention", _attend)
-_kernels.impl("v4_attention_out", _attend_into)
 torch.library.register_fake(
     _attention, lambda q, *rest: (q.new_empty(q.shape), _fake_lse(q, *rest))
 )

@@ -11,9 +11,11 @@
 #include "cpu/indexer.h"
 #include "cpu/indexer_loss.h"
 #include "cpu/sparse.h"
+#include "cpu/sparse_backward.h"
 #include "cpu/two_segment.h"
 #include "hopper/attention.h"
 #include "hopper/indexer_plan.h"
+#include "hopper/sparse_backward_params.h"
 #include "hopper/sparse_params.h"
 #include "hopper/two_segment_params.h"
 #include "portable/elementwise.h"
@@ -25,18 +27,34 @@ ATTENTILE_API extern const Planners kEmulatedHopperPlanners;
 
 namespace {
 
-constexpr Planners kCpuPlanners{
-    cpu::plan_attention,   cpu::plan_backward,         cpu::plan_append,
-    cpu::plan_merge,       cpu::plan_fp8_attention,    cpu::plan_prepare_query,
-    cpu::plan_write_cache, cpu::plan_indexer,          cpu::plan_indexer_loss,
-    cpu::plan_topk,        cpu::plan_sparse_attention, cpu::plan_two_segment_attention};
+constexpr Planners kCpuPlanners{cpu::plan_attention,
+                                cpu::plan_backward,
+                                cpu::plan_append,
+                                cpu::plan_merge,
+                                cpu::plan_fp8_attention,
+                                cpu::plan_prepare_query,
+                                cpu::plan_write_cache,
+                                cpu::plan_indexer,
+                                cpu::plan_indexer_loss,
+                                cpu::plan_topk,
+                                cpu::plan_sparse_attention,
+                                cpu::plan_sparse_backward,
+                                cpu::plan_two_segment_attention};
 
 #ifdef ATTENTILE_WITH_HOPPER
-constexpr Planners kHopperPlanners{
-    hopper::plan_attention,     hopper::plan_backward,         portable::plan_append,
-    portable::plan_merge,       hopper::plan_fp8_attention,    portable::plan_prepare_query,
-    portable::plan_write_cache, hopper::plan_indexer,          portable::plan_indexer_loss,
-    hopper::plan_topk,          hopper::plan_sparse_attention, hopper::plan_two_segment_attention};
+constexpr Planners kHopperPlanners{hopper::plan_attention,
+                                   hopper::plan_backward,
+                                   portable::plan_append,
+                                   portable::plan_merge,
+                                   hopper::plan_fp8_attention,
+                                   portable::plan_prepare_query,
+                                   portable::plan_write_cache,
+                                   hopper::plan_indexer,
+                                   portable::plan_indexer_loss,
+                                   hopper::plan_topk,
+                                   hopper::plan_sparse_attention,
+                                   hopper::plan_sparse_backward,
+                                   hopper::plan_two_segment_attention};
 constexpr const Planners* kHopper = &kHopperPlanners;
 #else
 constexpr const Planners* kHopper = nullptr;

@@ -11,6 +11,7 @@
 #include "core/merge.h"
 #include "core/preparation.h"
 #include "core/problem.h"
+#include "core/sparse_backward.h"
 #include "core/status.h"
 #include "core/topk.h"
 #include "core/two_segment.h"
@@ -29,6 +30,7 @@ struct Planners {
   LossPlan::Planner* indexer_loss;
   TopkBackendPlan::Planner* topk;
   SparsePlan::Planner* sparse_attention;
+  SparseBackwardPlan::Planner* sparse_backward;
   TwoSegmentPlan::Planner* two_segment_attention;
 };
 

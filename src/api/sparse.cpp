@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <type_traits>
 #include <utility>
 
 #include "api/backends.h"
@@ -11,6 +12,7 @@
 #include "attentile/sparse.h"
 #include "attentile/v4_attention.h"
 #include "core/key_segments.h"
+#include "core/sparse_backward.h"
 #include "core/v4_attention.h"
 
 namespace attentile {
@@ -22,6 +24,8 @@ constexpr size_t kFirstTensorsBytes =
     offsetof(SparseTensors, max_logits) + sizeof(attentile_output);
 constexpr size_t kFirstV4ProblemBytes = offsetof(V4Problem, num_splits) + sizeof(int32_t);
 constexpr size_t kFirstV4TensorsBytes = offsetof(V4Tensors, error_flag) + sizeof(uint32_t*);
+constexpr size_t kFirstGradientsBytes = offsetof(SparseGradients, d_sinks) + sizeof(float*);
+constexpr size_t kFirstV4GradientsBytes = offsetof(V4Gradients, d_sinks) + sizeof(float*);
 
 SparseProblem default_problem() {
   SparseProblem problem{};
@@ -38,64 +42,111 @@ V4Problem default_v4_problem() {
   return problem;
 }
 
-Status plan_segments(SegmentedProblem& problem, attentile_plan** result) {
+// Each reads a caller's struct and checks it.
+Status read(const SparseProblem* given, SegmentedProblem& problem) {
+  problem = {default_problem(), {}};
+  ATTENTILE_TRY(read_versioned<SparseProblem>("problem", given, kFirstProblemBytes, problem));
+  return validate_problem(problem);
+}
+
+Status read(const V4Problem* given, SegmentedProblem& segmented) {
+  V4Problem problem = default_v4_problem();
+  ATTENTILE_TRY(read_versioned("problem", given, kFirstV4ProblemBytes, problem));
+  return validate_problem(problem, segmented);
+}
+
+Status read(const SegmentedProblem& problem, const SparseTensors* given,
+            SegmentedTensors& tensors) {
+  ATTENTILE_TRY(read_versioned<SparseTensors>("tensors", given, kFirstTensorsBytes, tensors));
+  return validate_tensors(problem, tensors);
+}
+
+Status read(const SegmentedProblem& problem, const V4Tensors* given, SegmentedTensors& segmented) {
+  V4Tensors tensors{};
+  ATTENTILE_TRY(read_versioned("tensors", given, kFirstV4TensorsBytes, tensors));
+  return validate_tensors(problem, tensors, segmented);
+}
+
+Status read(const SparseGradients* given, SparseGradients& gradients) {
+  return read_versioned("gradients", given, kFirstGradientsBytes, gradients);
+}
+
+Status read(const V4Gradients* given, SparseGradients& gradients) {
+  V4Gradients v4{};
+  ATTENTILE_TRY(read_versioned("gradients", given, kFirstV4GradientsBytes, v4));
+  gradients = {sizeof(gradients), v4.d_out, v4.d_lse, v4.d_q, v4.d_kv, v4.d_compressed, v4.d_sinks};
+  return {};
+}
+
+template <class Problem>
+Status make_plan(const Problem* given, attentile_plan** result) {
+  ATTENTILE_TRY(clear_result(result));
+  SegmentedProblem problem{};
+  ATTENTILE_TRY(read(given, problem));
   std::unique_ptr<SparsePlan> made;
   ATTENTILE_TRY(plan_on_backend(&Planners::sparse_attention, problem, made));
   *result = new attentile_plan{{}, std::move(made)};
   return {};
 }
 
-Status make_plan(const SparseProblem* given, attentile_plan** result) {
+template <class Problem>
+Status make_backward_plan(const Problem* given, attentile_plan** result) {
   ATTENTILE_TRY(clear_result(result));
-  SegmentedProblem problem{default_problem(), {}};
-  ATTENTILE_TRY(read_versioned<SparseProblem>("problem", given, kFirstProblemBytes, problem));
-  ATTENTILE_TRY(validate_problem(problem));
-  return plan_segments(problem, result);
+  SegmentedProblem problem{};
+  ATTENTILE_TRY(read(given, problem));
+  ATTENTILE_TRY(validate_backward(problem));
+  std::unique_ptr<SparseBackwardPlan> made;
+  ATTENTILE_TRY(plan_on_backend(&Planners::sparse_backward, problem, made));
+  *result = new attentile_plan{{}, std::move(made)};
+  return {};
 }
 
-Status make_plan(const V4Problem* given, attentile_plan** result) {
-  ATTENTILE_TRY(clear_result(result));
-  V4Problem problem = default_v4_problem();
-  ATTENTILE_TRY(read_versioned("problem", given, kFirstV4ProblemBytes, problem));
-  SegmentedProblem segmented{};
-  ATTENTILE_TRY(validate_problem(problem, segmented));
-  return plan_segments(segmented, result);
+// The two operators have plans of one class, which only their problems tell apart.
+template <class Kind>
+Status open_own_plan(const attentile_plan* plan, bool is_v4, const char* maker, const Kind*& own) {
+  ATTENTILE_TRY(open_plan(plan, maker, own));
+  if (own->problem().v4.has_value() == is_v4) return {};
+  return invalid_argument("plan is of another kind; this run takes one from %s", maker);
 }
 
-Status run_segments(const SparsePlan& plan, const SegmentedTensors& tensors, void* workspace,
-                    size_t bytes, const Stream* stream) {
+Status check_workspace(const BackendPlan& plan, const void* workspace, size_t bytes) {
   const size_t needed = plan.workspace_bytes();
   const bool aligned = workspace != nullptr && reinterpret_cast<uintptr_t>(workspace) % 16 == 0;
-  if (needed > 0 && (!aligned || bytes < needed)) {
-    return invalid_argument("workspace is %zu bytes at %p; the plan needs %zu bytes, aligned to 16",
-                            bytes, workspace, needed);
-  }
-  return plan.run(tensors, workspace, stream != nullptr ? *stream : Stream{});
+  if (needed == 0 || (aligned && bytes >= needed)) return {};
+  return invalid_argument("workspace is %zu bytes at %p; the plan needs %zu bytes, aligned to 16",
+                          bytes, workspace, needed);
 }
 
-Status run(const attentile_plan* plan, const SparseTensors* given, void* workspace, size_t bytes,
+template <class Tensors>
+Status run(const attentile_plan* plan, const Tensors* given, void* workspace, size_t bytes,
            const Stream* stream) {
-  const SparsePlan* sparse = nullptr;
-  ATTENTILE_TRY(open_plan(plan, "attentile_sparse_attention_plan", sparse));
-  if (sparse->problem().v4) {
-    return invalid_argument(
-        "plan is of another kind; this run takes one from attentile_sparse_attention_plan");
-  }
+  constexpr bool kIsV4 = std::is_same_v<Tensors, V4Tensors>;
+  const SparsePlan* own = nullptr;
+  ATTENTILE_TRY(open_own_plan(
+      plan, kIsV4, kIsV4 ? "attentile_v4_attention_plan" : "attentile_sparse_attention_plan", own));
   SegmentedTensors tensors{};
-  ATTENTILE_TRY(read_versioned<SparseTensors>("tensors", given, kFirstTensorsBytes, tensors));
-  ATTENTILE_TRY(validate_tensors(sparse->problem(), tensors));
-  return run_segments(*sparse, tensors, workspace, bytes, stream);
+  ATTENTILE_TRY(read(own->problem(), given, tensors));
+  ATTENTILE_TRY(check_workspace(*own, workspace, bytes));
+  return own->run(tensors, workspace, stream != nullptr ? *stream : Stream{});
 }
 
-Status run(const attentile_plan* plan, const V4Tensors* given, void* workspace, size_t bytes,
-           const Stream* stream) {
-  const SparsePlan* sparse = nullptr;
-  ATTENTILE_TRY(open_plan(plan, "attentile_v4_attention_plan", sparse));
-  V4Tensors tensors{};
-  ATTENTILE_TRY(read_versioned("tensors", given, kFirstV4TensorsBytes, tensors));
-  SegmentedTensors segmented{};
-  ATTENTILE_TRY(validate_tensors(sparse->problem(), tensors, segmented));
-  return run_segments(*sparse, segmented, workspace, bytes, stream);
+template <class Tensors, class Gradients>
+Status run_backward(const attentile_plan* plan, const Tensors* given,
+                    const Gradients* given_gradients, void* workspace, size_t bytes,
+                    const Stream* stream) {
+  constexpr bool kIsV4 = std::is_same_v<Tensors, V4Tensors>;
+  const SparseBackwardPlan* own = nullptr;
+  ATTENTILE_TRY(open_own_plan(
+      plan, kIsV4,
+      kIsV4 ? "attentile_v4_attention_backward_plan" : "attentile_sparse_attention_backward_plan",
+      own));
+  SegmentedTensors tensors{};
+  ATTENTILE_TRY(read(own->problem(), given, tensors));
+  SparseGradients gradients{};
+  ATTENTILE_TRY(read(given_gradients, gradients));
+  ATTENTILE_TRY(validate_gradients(own->problem(), tensors, gradients));
+  ATTENTILE_TRY(check_workspace(*own, workspace, bytes));
+  return own->run(tensors, gradients, workspace, stream != nullptr ? *stream : Stream{});
 }
 
 }  // namespace
@@ -153,4 +204,50 @@ attentile_status attentile_v4_attention_run(const attentile_plan* plan,
                                             const attentile_stream* stream) {
   return attentile::report(
       [&] { return attentile::run(plan, tensors, workspace, workspace_bytes, stream); });
+}
+
+void attentile_sparse_attention_gradients_init(attentile_sparse_attention_gradients* gradients,
+                                               size_t struct_size) {
+  attentile::write_versioned({}, gradients, struct_size);
+}
+
+attentile_status attentile_sparse_attention_backward_plan(
+    const attentile_sparse_attention_problem* problem, attentile_plan** plan) {
+  return attentile::report([&] { return attentile::make_backward_plan(problem, plan); });
+}
+
+size_t attentile_sparse_attention_backward_workspace_bytes(const attentile_plan* plan) {
+  return attentile_attention_workspace_bytes(plan);
+}
+
+attentile_status attentile_sparse_attention_backward_run(
+    const attentile_plan* plan, const attentile_sparse_attention_tensors* tensors,
+    const attentile_sparse_attention_gradients* gradients, void* workspace, size_t workspace_bytes,
+    const attentile_stream* stream) {
+  return attentile::report([&] {
+    return attentile::run_backward(plan, tensors, gradients, workspace, workspace_bytes, stream);
+  });
+}
+
+void attentile_v4_attention_gradients_init(attentile_v4_attention_gradients* gradients,
+                                           size_t struct_size) {
+  attentile::write_versioned({}, gradients, struct_size);
+}
+
+attentile_status attentile_v4_attention_backward_plan(const attentile_v4_attention_problem* problem,
+                                                      attentile_plan** plan) {
+  return attentile::report([&] { return attentile::make_backward_plan(problem, plan); });
+}
+
+size_t attentile_v4_attention_backward_workspace_bytes(const attentile_plan* plan) {
+  return attentile_attention_workspace_bytes(plan);
+}
+
+attentile_status attentile_v4_attention_backward_run(
+    const attentile_plan* plan, const attentile_v4_attention_tensors* tensors,
+    const attentile_v4_attention_gradients* gradients, void* workspace, size_t workspace_bytes,
+    const attentile_stream* stream) {
+  return attentile::report([&] {
+    return attentile::run_backward(plan, tensors, gradients, workspace, workspace_bytes, stream);
+  });
 }

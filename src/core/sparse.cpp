@@ -91,6 +91,7 @@ Status validate_problem(SparseProblem& problem) {
   ATTENTILE_TRY(check_sizes(problem));
   ATTENTILE_TRY(check_cpu_threads(problem.cpu_threads));
   ATTENTILE_TRY(check_range("sm_margin", problem.sm_margin, 0, INT32_MAX));
+  ATTENTILE_TRY(check_range("reserved", problem.reserved, 0, 0));
   ATTENTILE_TRY(check_range("num_splits", problem.num_splits, 0, kMaxSplits));
   if (problem.has_scale == 0) {
     problem.scale = static_cast<float>(1 / std::sqrt(static_cast<double>(problem.head_dim)));

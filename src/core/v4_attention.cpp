@@ -118,7 +118,9 @@ Status validate_problem(const V4Problem& problem, SegmentedProblem& segmented) {
                 .scale = v4.scale,
                 .num_splits = v4.num_splits,
                 .flash_mla_lse = 0,
-                .extra_keys = as_list(v4.compressed, most_compressed(v4))},
+                .extra_keys = as_list(v4.compressed, most_compressed(v4)),
+                .deterministic = v4.deterministic,
+                .reserved = v4.reserved},
                v4};
   return validate_problem(segmented);
 }

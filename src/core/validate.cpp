@@ -100,7 +100,6 @@ const char* serving_option(const AttentionProblem& problem) {
   if (has_fp8_cache(problem)) return "an fp8 cache";
   if (has_input(problem, ATTENTILE_INPUT_TREE_MASK)) return "tree_mask";
   if (has_latent_queries(problem)) return "q_latent";
-  if (greater(problem.head_dim, problem.value_dim) > kMaxBackwardDim) return "a head size over 256";
   return nullptr;
 }
 
@@ -108,6 +107,9 @@ Status check_serving_options(const AttentionProblem& problem) {
   ATTENTILE_TRY(check_range("num_splits", problem.num_splits, 0, kMaxSplits));
   ATTENTILE_TRY(check_range("tree_tokens", problem.tree_tokens, 0, kTokenLimit - 1));
   if (problem.dropout == 0) return {};
+  if (greater(problem.head_dim, problem.value_dim) > kMaxBackwardDim) {
+    return invalid_argument("dropout was given with a head size over 256; it takes none larger");
+  }
   const char* option = problem.batch_invariant != 0 ? "batch_invariant" : serving_option(problem);
   if (option == nullptr) return {};
   return invalid_argument("dropout was given with %s, which is for inference", option);

@@ -8,6 +8,7 @@
 #include "cpu/indexer_loss.h"
 #include "cpu/kernel.h"
 #include "cpu/sparse.h"
+#include "cpu/sparse_backward.h"
 #include "cpu/two_segment.h"
 
 namespace attentile::cpu {
@@ -20,6 +21,7 @@ struct InstructionSet {
   IndexerKernel* indexer;
   const LossKernels* loss;
   SparseKernel* sparse;
+  SparseBackwardKernel* sparse_backward;
   TwoSegmentKernel* two_segment;
 };
 

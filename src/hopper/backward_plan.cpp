@@ -3,7 +3,8 @@
 // Separate kernels for dQ and for dK and dV take seven products, but each writes its result once,
 // so they are deterministic and need no FP32 copy. One fused kernel takes five, and adds dQ into
 // FP32 sums in memory. That pays only where a query sees enough keys to outweigh clearing and
-// converting the sums.
+// converting the sums. Head sizes over 256 have a plain kernel of their own.
+#include <cinttypes>
 #include <memory>
 #include <string>
 #include <utility>
@@ -14,12 +15,57 @@
 #include "hopper/backward_support.h"
 #include "hopper/plan_parts.h"
 #include "hopper/tile_choice.h"
+#include "hopper/wide_backward.h"
 #include "ptx/driver.h"
 
 namespace attentile::hopper {
 namespace {
 
 using Choices = std::vector<Choice<BackwardKernel>>;
+
+bool is_wide(const AttentionProblem& problem) {
+  return greater(problem.head_dim, problem.value_dim) > kMaxBackwardDim;
+}
+
+Status check_layouts(const AttentionTensors& tensors, const AttentionGradients& gradients) {
+  ATTENTILE_TRY(check_layout("q", tensors.q));
+  ATTENTILE_TRY(check_layout("k", tensors.k));
+  ATTENTILE_TRY(check_layout("v", tensors.v));
+  ATTENTILE_TRY(check_layout("out", tensors.out));
+  ATTENTILE_TRY(check_layout("d_out", gradients.d_out));
+  ATTENTILE_TRY(check_layout("d_q", gradients.d_q));
+  ATTENTILE_TRY(check_layout("d_k", gradients.d_k));
+  return check_layout("d_v", gradients.d_v);
+}
+
+class WideBackwardPlan final : public BackwardPlan {
+ public:
+  WideBackwardPlan(const AttentionProblem& problem, int multiprocessors)
+      : problem_(problem), multiprocessors_(multiprocessors), rows_(backward_rows_shape(problem)) {}
+
+  size_t workspace_bytes() const override { return rows_.count * sizeof(RowStatistics); }
+
+  std::string describe() const override {
+    return std::string("backend=") + kBackendName + " kernel=wide_backward";
+  }
+
+  Status run(const AttentionTensors& tensors, const AttentionGradients& gradients, void* workspace,
+             const Stream& stream) const override {
+    ATTENTILE_TRY(check_layouts(tensors, gradients));
+    ptx::DeviceScope scope;
+    ATTENTILE_TRY(scope.enter(problem_.device));
+    BackwardCall call{problem_, tensors, gradients, rows_};
+    call.rows.statistics = static_cast<RowStatistics*>(workspace);
+    const ptx::Launch launch = base_launch(problem_, multiprocessors_, stream);
+    ATTENTILE_TRY(launch_wide_gradients(launch, call));
+    return launch_optional_gradients(launch, call);
+  }
+
+ private:
+  AttentionProblem problem_;
+  int multiprocessors_;
+  BackwardRows rows_;
+};
 
 class HopperBackwardPlan final : public BackwardPlan {
  public:
@@ -86,18 +132,6 @@ class HopperBackwardPlan final : public BackwardPlan {
   };
 
   bool is_fused() const { return rows_.sum_columns > 0; }
-
-  static Status check_layouts(const AttentionTensors& tensors,
-                              const AttentionGradients& gradients) {
-    ATTENTILE_TRY(check_layout("q", tensors.q));
-    ATTENTILE_TRY(check_layout("k", tensors.k));
-    ATTENTILE_TRY(check_layout("v", tensors.v));
-    ATTENTILE_TRY(check_layout("out", tensors.out));
-    ATTENTILE_TRY(check_layout("d_out", gradients.d_out));
-    ATTENTILE_TRY(check_layout("d_q", gradients.d_q));
-    ATTENTILE_TRY(check_layout("d_k", gradients.d_k));
-    return check_layout("d_v", gradients.d_v);
-  }
 
   Status run_pass(const Pass& pass, ptx::Launch launch, const BackwardCall& call, void* workspace,
                   BackwardParams& params) const {
@@ -187,6 +221,13 @@ Status choose_passes(const AttentionProblem& problem, const ptx::DeviceInfo& dev
 Status plan_backward(const AttentionProblem& problem, std::unique_ptr<BackwardPlan>& plan) {
   ptx::DeviceInfo device{};
   ATTENTILE_TRY(admit_problem(problem, device));
+  if (is_wide(problem)) {
+    if (const int64_t rows = backward_rows_shape(problem).count; rows > INT32_MAX) {
+      return unsupported("q has %" PRId64 " rows; one backward call takes under 2^31", rows);
+    }
+    plan = std::make_unique<WideBackwardPlan>(problem, device.multiprocessors);
+    return {};
+  }
   Choices choices;
   ATTENTILE_TRY(choose_passes(problem, device, choices));
   plan = std::make_unique<HopperBackwardPlan>(problem, choices, device.multiprocessors);

@@ -63,6 +63,10 @@ Status launch_row_statistics(ptx::Launch launch, const BackwardCall& call);
 // Writes every row of d_q from its sums, times the problem's scale.
 Status launch_d_q_from_sums(ptx::Launch launch, const BackwardCall& call);
 
+// Sums in a fixed order, from the rows' statistics.
+Status launch_d_sinks(ptx::Launch launch, const BackwardRows& rows, int32_t heads,
+                      const float* sinks, float* d_sinks);
+
 // Writes those of d_sinks, d_key_bias and d_mask that the problem asks for, in a fixed order of
 // summation. Follows launch_row_statistics.
 Status launch_optional_gradients(ptx::Launch launch, const BackwardCall& call);

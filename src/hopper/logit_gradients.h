@@ -32,6 +32,21 @@ struct LogitInputs {
   int32_t value_dim;
 };
 
+inline LogitInputs logit_inputs(const BackwardCall& call) {
+  const auto& [problem, tensors, gradients, rows] = call;
+  return {.q = tensors.q,
+          .k = tensors.k,
+          .v = tensors.v,
+          .d_out = gradients.d_out,
+          .rows = rows,
+          .score = make_score(problem, tensors),
+          .band = Band(problem),
+          .dropout = make_dropout(problem, tensors),
+          .group_size = Divisor(greater(narrow(problem.q_heads / problem.k_heads), 1)),
+          .head_dim = narrow(problem.head_dim),
+          .value_dim = narrow(problem.value_dim)};
+}
+
 // A tile overlaps its sequence, but may reach past its last query and past both ends of its keys.
 struct LogitTile {
   static constexpr int kQueries = 16;

@@ -226,30 +226,6 @@ void write_d_bias_by_key(const ATTENTILE_GRID_CONSTANT BiasParams params) {
   }
 }
 
-Status launch_d_sinks(ptx::Launch launch, const BackwardCall& call) {
-  const int32_t heads = narrow(call.problem.q_heads);
-  if (heads == 0) return {};
-  launch.blocks = lesser<int64_t>(launch.blocks, heads);
-  return ptx::launch<write_d_sinks>(
-      launch, SinkParams{call.rows.statistics, call.rows.count / heads, heads, call.tensors.sinks,
-                         call.gradients.d_sinks});
-}
-
-LogitInputs logit_inputs(const BackwardCall& call) {
-  const auto& [problem, tensors, gradients, rows] = call;
-  return {.q = tensors.q,
-          .k = tensors.k,
-          .v = tensors.v,
-          .d_out = gradients.d_out,
-          .rows = rows,
-          .score = make_score(problem, tensors),
-          .band = Band(problem),
-          .dropout = make_dropout(problem, tensors),
-          .group_size = Divisor(greater(narrow(problem.q_heads / problem.k_heads), 1)),
-          .head_dim = narrow(problem.head_dim),
-          .value_dim = narrow(problem.value_dim)};
-}
-
 struct BiasExtents {
   int64_t batch, heads, tokens;
 };
@@ -279,12 +255,23 @@ Status launch_d_bias(ptx::Launch launch, const BackwardCall& call, const attenti
 
 }  // namespace
 
+Status launch_d_sinks(ptx::Launch launch, const BackwardRows& rows, int32_t heads,
+                      const float* sinks, float* d_sinks) {
+  if (heads == 0) return {};
+  launch.blocks = lesser<int64_t>(launch.blocks, heads);
+  launch.threads = kThreads;
+  launch.shared_bytes = sizeof(Scratch);
+  return ptx::launch<write_d_sinks>(
+      launch, SinkParams{rows.statistics, rows.count / heads, heads, sinks, d_sinks});
+}
+
 Status launch_optional_gradients(ptx::Launch launch, const BackwardCall& call) {
   const AttentionProblem& problem = call.problem;
   launch.threads = kThreads;
   launch.shared_bytes = sizeof(Scratch);
   if (wants_gradient(problem, ATTENTILE_GRADIENT_SINKS)) {
-    ATTENTILE_TRY(launch_d_sinks(launch, call));
+    ATTENTILE_TRY(launch_d_sinks(launch, call.rows, narrow(problem.q_heads), call.tensors.sinks,
+                                 call.gradients.d_sinks));
   }
   if (wants_gradient(problem, ATTENTILE_GRADIENT_KEY_BIAS)) {
     ATTENTILE_TRY(launch_d_bias(launch, call, call.gradients.d_key_bias,

@@ -9,6 +9,7 @@
 #include <string>
 #include <utility>
 
+#include "sparse_backward.h"
 #include "sparse_call.h"
 
 namespace attentile::binding {
@@ -19,7 +20,7 @@ using Problem = attentile_sparse_attention_problem;
 constexpr const char* kParameters =
     "Tensor q, Tensor cache, Tensor indices, Tensor? lengths, Tensor? sinks, float? scale, "
     "int num_splits, int sm_margin, bool return_lse, bool as_flash_mla, Tensor? extra_cache, "
-    "Tensor? extra_indices, Tensor? extra_lengths";
+    "Tensor? extra_indices, Tensor? extra_lengths, bool deterministic";
 
 // In the order of kParameters.
 struct Arguments {
@@ -36,7 +37,8 @@ struct Arguments {
         as_flash_mla(reader.take<bool>()),
         extra_cache(reader.take<std::optional<Tensor>>()),
         extra_indices(reader.take<std::optional<Tensor>>()),
-        extra_lengths(reader.take<std::optional<Tensor>>()) {}
+        extra_lengths(reader.take<std::optional<Tensor>>()),
+        deterministic(reader.take<bool>()) {}
 
   Tensor q, cache, indices;
   std::optional<Tensor> lengths, sinks;
@@ -45,6 +47,7 @@ struct Arguments {
   bool return_lse;
   bool as_flash_mla;  // its LSE, and for a packed q also its layout and its largest logits
   std::optional<Tensor> extra_cache, extra_indices, extra_lengths;
+  bool deterministic;
 };
 
 // One list of keys, with the names that its caller knows.
@@ -99,7 +102,7 @@ struct List {
 
 class ListedCall : public SparseCall {
  public:
-  explicit ListedCall(StackReader& reader) : arguments_(reader) {
+  explicit ListedCall(StackReader& reader, Pass pass = Pass::kForward) : arguments_(reader) {
     const Tensor& q = arguments_.q;
     attentile_sparse_attention_problem_init(&problem_, sizeof(problem_));
     describe_queries(arguments_, problem_);
@@ -111,16 +114,16 @@ class ListedCall : public SparseCall {
              "; it must have the format of the first cache");
     }
     problem_.flash_mla_lse = static_cast<int32_t>(arguments_.as_flash_mla);
-    make_plan(attentile_sparse_attention_plan, problem_, q);
+    problem_.deterministic = static_cast<int32_t>(arguments_.deterministic);
+    make_plan(pass == Pass::kForward ? attentile_sparse_attention_plan
+                                     : attentile_sparse_attention_backward_plan,
+              problem_, q);
   }
 
   // Leaves the LSE and the largest logits in `results`.
   void run(const Tensor& out, const std::optional<Tensor>& workspace, StableIValue* results) const {
     Inputs inputs(problem_.device);
-    attentile_sparse_attention_tensors tensors;
-    attentile_sparse_attention_tensors_init(&tensors, sizeof(tensors));
-    tensors.keys = list().add(inputs, problem_);
-    if (const auto extra = extra_list()) tensors.extra_keys = extra->add(inputs, problem_);
+    attentile_sparse_attention_tensors tensors = add_keys(inputs);
     const bool tokens_first = arguments_.as_flash_mla && arguments_.q.dim() == 3;
     Tensor lse = allocate_statistic(arguments_.return_lse, tokens_first, tensors.lse);
     Tensor max_logits = allocate_statistic(tokens_first, tokens_first, tensors.max_logits);
@@ -129,7 +132,30 @@ class ListedCall : public SparseCall {
     results[1] = boxed(std::move(max_logits));
   }
 
+  void differentiate(const SparseBackward& backward, StableIValue* results) const {
+    Inputs inputs(problem_.device);
+    attentile_sparse_attention_tensors tensors = add_keys(inputs);
+    attentile_sparse_attention_gradients gradients;
+    attentile_sparse_attention_gradients_init(&gradients, sizeof(gradients));
+    Tensor d_cache = SparseBackward::allocate_gradient(arguments_.cache, false, problem_.device,
+                                                       gradients.d_cache);
+    Tensor d_extra_cache = SparseBackward::allocate_gradient(
+        arguments_.extra_cache, false, problem_.device, gradients.d_extra_cache);
+    backward.launch(attentile_sparse_attention_backward_run, *this, inputs, tensors, gradients,
+                    arguments_.q, arguments_.sinks, results);
+    results[1] = boxed(std::move(d_cache));
+    results[2] = boxed(std::move(d_extra_cache));
+  }
+
  private:
+  attentile_sparse_attention_tensors add_keys(Inputs& inputs) const {
+    attentile_sparse_attention_tensors tensors;
+    attentile_sparse_attention_tensors_init(&tensors, sizeof(tensors));
+    tensors.keys = list().add(inputs, problem_);
+    if (const auto extra = extra_list()) tensors.extra_keys = extra->add(inputs, problem_);
+    return tensors;
+  }
+
   List list() const {
     const Arguments& given = arguments_;
     return {"cache", "indices", "lengths", &given.cache, &given.indices, &given.lengths};
@@ -156,14 +182,17 @@ STABLE_TORCH_LIBRARY_FRAGMENT(attentile, library) {
                ") -> (Tensor, Tensor)")
                   .c_str());
   library.def(("explain_sparse_attention(" + parameters + ") -> (str, int)").c_str());
+  library.def(SparseBackward::schema("sparse_attention", parameters).c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(attentile, CPU, library) {
   implement_sparse_call<ListedCall>(library, "sparse_attention");
+  implement_sparse_backward<ListedCall>(library, "sparse_attention");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(attentile, CUDA, library) {
   implement_sparse_call<ListedCall>(library, "sparse_attention");
+  implement_sparse_backward<ListedCall>(library, "sparse_attention");
 }
 
 }  // namespace attentile::binding

@@ -83,11 +83,15 @@ Tensor SparseCall::allocate_out() const {
   return allocate(out_sizes(), q_->scalar_type(), q_->device());
 }
 
+void SparseCall::check_like_out(const char* name, const Tensor& tensor) const {
+  check_device(name, tensor, q_->device());
+  check_dtype(name, tensor, std::array{q_->scalar_type()});
+  check_shape(name, tensor, "q's with 512 channels", out_sizes());
+}
+
 void SparseCall::check_destinations(const Tensor& out,
                                     const std::optional<Tensor>& workspace) const {
-  check_device("out", out, q_->device());
-  check_dtype("out", out, std::array{q_->scalar_type()});
-  check_shape("out", out, "q's with 512 channels", out_sizes());
+  check_like_out("out", out);
   check_no_overlap("out", out);
   if (!workspace) return;
   check_device("workspace", *workspace, q_->device());

@@ -23,6 +23,8 @@ namespace attentile::binding {
 
 inline constexpr int64_t kSparseValueDim = 512;
 
+enum class Pass : uint8_t { kForward, kBackward };
+
 int32_t small_count(const char* name, int64_t value);
 
 // Checks a cache's dtype and its last axis, for queries of that width.
@@ -65,8 +67,11 @@ void describe_queries(const Arguments& arguments, Problem& problem) {
 class SparseCall {
  public:
   size_t workspace_bytes() const { return attentile_sparse_attention_workspace_bytes(plan_.get()); }
+  const attentile_plan* plan() const { return plan_.get(); }
   std::string explain() const;
+  RowFormat format(int64_t width) const;
   Tensor allocate_out() const;
+  void check_like_out(const char* name, const Tensor& tensor) const;
   void check_destinations(const Tensor& out, const std::optional<Tensor>& workspace) const;
 
  protected:
@@ -111,7 +116,6 @@ class SparseCall {
   }
 
  private:
-  RowFormat format(int64_t width) const;
   std::vector<int64_t> out_sizes() const;
 
   const Tensor* q_ = nullptr;

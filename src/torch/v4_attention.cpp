@@ -9,6 +9,7 @@
 #include <string>
 #include <utility>
 
+#include "sparse_backward.h"
 #include "sparse_call.h"
 
 namespace attentile::binding {
@@ -24,7 +25,7 @@ constexpr const char* kParameters =
     "Tensor? rotary_table, Tensor? seqlens_k, Tensor? cu_seqlens_q, Tensor? cu_seqlens_k, "
     "Tensor? cu_seqlens_compressed, Tensor? page_table, Tensor? compressed_page_table, int ratio, "
     "int window, SymInt k_offset, bool slots, float? scale, int num_splits, int sm_margin, "
-    "bool return_lse";
+    "bool return_lse, bool deterministic";
 
 // In the order of kParameters.
 struct Arguments {
@@ -35,7 +36,7 @@ struct Arguments {
   bool slots;
   std::optional<double> scale;
   int64_t num_splits, sm_margin;
-  bool return_lse;
+  bool return_lse, deterministic;
 };
 
 Arguments read_arguments(StackReader& reader) {
@@ -58,7 +59,8 @@ Arguments read_arguments(StackReader& reader) {
           .scale = reader.take<std::optional<double>>(),
           .num_splits = reader.take<int64_t>(),
           .sm_margin = reader.take<int64_t>(),
-          .return_lse = reader.take<bool>()};
+          .return_lse = reader.take<bool>(),
+          .deterministic = reader.take<bool>()};
 }
 
 void check_counts(const char* name, const Optional& counts, const Tensor& q, const char* axes,
@@ -126,7 +128,8 @@ struct Entries {
 
 class V4Call : public SparseCall {
  public:
-  explicit V4Call(StackReader& reader) : given_(read_arguments(reader)) {
+  explicit V4Call(StackReader& reader, Pass pass = Pass::kForward)
+      : given_(read_arguments(reader)) {
     attentile_v4_attention_problem_init(&problem_, sizeof(problem_));
     describe_queries(given_, problem_);
     describe_sequences();
@@ -135,12 +138,39 @@ class V4Call : public SparseCall {
     describe_rotation();
     problem_.window = given_.window;
     problem_.k_offset = given_.k_offset;
-    make_plan(attentile_v4_attention_plan, problem_, given_.q);
+    problem_.deterministic = static_cast<int32_t>(given_.deterministic);
+    make_plan(
+        pass == Pass::kForward ? attentile_v4_attention_plan : attentile_v4_attention_backward_plan,
+        problem_, given_.q);
   }
 
   // Leaves the LSE in `results`.
   void run(const Tensor& out, const Optional& workspace, StableIValue* results) const {
     Inputs inputs(problem_.device);
+    attentile_v4_attention_tensors tensors = add_keys(inputs);
+    Tensor lse = allocate_statistic(given_.return_lse, false, tensors.lse);
+    launch(attentile_v4_attention_run, inputs, tensors, given_.sinks, out, workspace);
+    results[0] = boxed(std::move(lse));
+  }
+
+  void differentiate(const SparseBackward& backward, StableIValue* results) const {
+    Inputs inputs(problem_.device);
+    attentile_v4_attention_tensors tensors = add_keys(inputs);
+    attentile_v4_attention_gradients gradients;
+    attentile_v4_attention_gradients_init(&gradients, sizeof(gradients));
+    Tensor d_kv = SparseBackward::allocate_gradient(given_.kv, given_.cu_seqlens_k.has_value(),
+                                                    problem_.device, gradients.d_kv);
+    Tensor d_compressed = SparseBackward::allocate_gradient(
+        given_.compressed, given_.cu_seqlens_compressed.has_value(), problem_.device,
+        gradients.d_compressed);
+    backward.launch(attentile_v4_attention_backward_run, *this, inputs, tensors, gradients,
+                    given_.q, given_.sinks, results);
+    results[1] = boxed(std::move(d_kv));
+    results[2] = boxed(std::move(d_compressed));
+  }
+
+ private:
+  attentile_v4_attention_tensors add_keys(Inputs& inputs) const {
     attentile_v4_attention_tensors tensors;
     attentile_v4_attention_tensors_init(&tensors, sizeof(tensors));
     tensors.kv = window().add(inputs);
@@ -153,12 +183,9 @@ class V4Call : public SparseCall {
       tensors.rotary_table = {rows.data, {0, rows.strides.batch, 0}};
     }
     tensors.error_flag = error_flag(problem_.device);
-    Tensor lse = allocate_statistic(given_.return_lse, false, tensors.lse);
-    launch(attentile_v4_attention_run, inputs, tensors, given_.sinks, out, workspace);
-    results[0] = boxed(std::move(lse));
+    return tensors;
   }
 
- private:
   Entries window() const {
     return {"kv",       "page_table",       "cu_seqlens_k",
             &given_.kv, &given_.page_table, &given_.cu_seqlens_k,
@@ -233,14 +260,17 @@ STABLE_TORCH_LIBRARY_FRAGMENT(attentile, library) {
       ("v4_attention_out(Tensor(a!) out, Tensor(b!)? workspace, " + parameters + ") -> Tensor")
           .c_str());
   library.def(("explain_v4_attention(" + parameters + ") -> (str, int)").c_str());
+  library.def(SparseBackward::schema("v4_attention", parameters).c_str());
 }
 
 STABLE_TORCH_LIBRARY_IMPL(attentile, CPU, library) {
   implement_sparse_call<V4Call>(library, "v4_attention");
+  implement_sparse_backward<V4Call>(library, "v4_attention");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(attentile, CUDA, library) {
   implement_sparse_call<V4Call>(library, "v4_attention");
+  implement_sparse_backward<V4Call>(library, "v4_attention");
 }
 
 }  // namespace attentile::binding

@@ -118,25 +118,25 @@ TEST(BadProblem, TrainingWithOptionsOfInference) {
   fp8_queries.dtype = ATTENTILE_DTYPE_FP8_E4M3;
   Problem fp8_output = small_problem();
   fp8_output.out_dtype = ATTENTILE_DTYPE_FP8_E4M3;
-  Problem wide_keys = small_problem();
-  wide_keys.head_dim = 257;
-  Problem wide_values = small_problem();
-  wide_values.value_dim = 257;
   for (const auto& [problem, name] :
        {std::pair<Problem, std::string>{declaring(ATTENTILE_INPUT_PAGE_TABLE), "page_table"},
         {declaring(ATTENTILE_INPUT_TREE_MASK), "tree_mask"},
         {declaring(ATTENTILE_INPUT_Q_LATENT), "q_latent"},
         {fp8, "an fp8 cache"},
         {fp8_queries, "fp8 queries"},
-        {fp8_output, "an fp8 output"},
-        {wide_keys, "a head size over 256"},
-        {wide_values, "a head size over 256"}}) {
+        {fp8_output, "an fp8 output"}}) {
     EXPECT_EQ(try_plan(problem), ATTENTILE_SUCCESS) << name;
     EXPECT_TRUE(
         is_invalid(plan_with(&Problem::dropout, 0.5, problem), "dropout was given with " + name));
     attentile_plan* plan = nullptr;
     EXPECT_TRUE(failed_with(attentile_attention_backward_plan(&problem, &plan),
                             ATTENTILE_UNSUPPORTED, name + " is forward only"));
+  }
+  for (const auto size : {&Problem::head_dim, &Problem::value_dim}) {
+    Problem wide = small_problem();
+    wide.*size = 257;
+    EXPECT_TRUE(is_invalid(plan_with(&Problem::dropout, 0.5, wide),
+                           "dropout was given with a head size over 256"));
   }
   Problem invariant = small_problem();
   invariant.batch_invariant = 1;

@@ -164,8 +164,6 @@ def test_multihead_attention_takes_the_route(monkeypatch):
     [
         (lambda: inputs(dtype=torch.float64), "float64"),
         (lambda: inputs(sizes=(584, 64)), "584"),
-        (lambda: [x.requires_grad_() for x in inputs(sizes=(264, 264))], "264"),
-        (lambda: [x.requires_grad_() for x in inputs(sizes=(64, 512))], "512"),
         pytest.param(lambda: inputs(dtype=torch.float32), "32", marks=hopper_kernels_only),
     ],
 )
@@ -178,15 +176,13 @@ def test_unserved_calls_raise_unless_fallback_is_asked_for(make_inputs, reason):
     assert_same(F.scaled_dot_product_attention(*tensors, **options), PYTORCHS(*tensors, **options))
 
 
-@pytest.mark.parametrize("has_mask", [False, True])
-def test_wide_heads_are_served_for_inference_only(has_mask):
-    tensors = inputs(sizes=(512, 512))
-    mask = randn(L, S, dtype=torch.float16).requires_grad_() if has_mask else None
-    with torch.no_grad():
-        out = F.scaled_dot_product_attention(*tensors, mask)
-    assert_accurate(*(x.transpose(1, 2) for x in (out, *tensors)), mask=mask)
-    with pytest.raises(NotImplementedError, match=r"gradients or dropout.*fallback=True"):
-        F.scaled_dot_product_attention(*tensors, mask, dropout_p=0.0 if has_mask else 0.1)
+def test_wide_heads_are_served_without_dropout():
+    tensors = [x.requires_grad_() for x in inputs(sizes=(512, 512))]
+    out = F.scaled_dot_product_attention(*tensors)
+    assert out.requires_grad
+    assert_accurate(*(x.detach().transpose(1, 2) for x in (out, *tensors)))
+    with pytest.raises(NotImplementedError, match=r"with dropout.*fallback=True"):
+        F.scaled_dot_product_attention(*tensors, dropout_p=0.1)
 
 
 def test_nested_tensors_are_refused():

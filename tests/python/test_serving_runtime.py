@@ -216,7 +216,6 @@ def test_forward_only_calls_raise_if_they_need_a_gradient():
         "page_table": lambda x: attentile.attention(x, k, v, **options),
         "tree_mask": lambda x: attentile.attention(x, dense, dense, tree_mask=tree),
         "an FP8 cache": lambda x: attentile.attention(x, fp8, fp8, seqlens_k=lengths([30, 4])),
-        "a head size over 256": lambda x: attentile.attention(x, dense, dense.repeat(1, 1, 1, 8)),
         "MLA": lambda x: mla.decode(x, k, value_dim=32, **options),
         "latent": lambda x: attend_latent(q, dense, dense, x),
     }

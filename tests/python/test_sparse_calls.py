@@ -214,16 +214,6 @@ def test_what_hopper_cannot_serve():
         run(q, inside_a_buffer(cache, 1, 8), indices)
 
 
-@pytest.mark.parametrize("with_out", [False, True])
-def test_gradients_are_refused(with_out):
-    q, cache, indices = small()
-    options = {"out": torch.empty_like(q[..., :512])} if with_out else {}
-    with pytest.raises(NotImplementedError, match="forward only"):
-        run(q, cache.requires_grad_(), indices, **options)
-    with torch.no_grad():
-        assert not run(q, cache, indices, **options)[0].requires_grad
-
-
 @pytest.mark.skipif(not ON_CPU and DEVICE.type == "cpu", reason="the same as on the CPU")
 @pytest.mark.usefixtures("fresh_compiler")
 def test_compile():

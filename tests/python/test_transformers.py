@@ -181,9 +181,14 @@ def test_model_with_its_own_attention_is_refused():
         models.ours(models.tokens())
 
 
-def test_wide_heads_run_forward_only():
+def test_wide_heads():
     models = Models(hf.AutoModelForCausalLM, hf.LlamaConfig(**DECODER | {"head_dim": 512}))
     tokens, mask = models.tokens(), models.padding("left")
     models.assert_match(lambda model: model(tokens, attention_mask=mask).logits[mask.bool()])
-    with torch.enable_grad(), pytest.raises(NotImplementedError, match="head size over 256"):
-        models.ours(tokens)
+
+    def gradient(model):
+        weight = model.model.layers[0].self_attn.k_proj.weight
+        with torch.enable_grad():
+            return torch.autograd.grad(model(tokens, labels=tokens).loss, weight)[0]
+
+    models.assert_match(gradient)

@@ -98,8 +98,9 @@ def _check_gradient(
     if exact.isnan().any():
         raise AssertionError("the reference holds NaN, so the inputs have no defined result")
     errors = (gradient.double() - exact).abs()
+    is_rows = name not in ("sinks", "key_bias", "mask")
     # A maximum over all tokens would let the first rows of a causal problem excuse all the others.
-    largest_sum = absolute_sum.amax(-1, keepdim=True) if name in ("q", "k", "v") else absolute_sum
+    largest_sum = absolute_sum.amax(-1, keepdim=True) if is_rows else absolute_sum
     limits = _rounding_allowance(dtype, largest_sum).expand_as(errors)
     if not (errors <= limits).all():  # otherwise the plain version's error is not needed
         limits = limits + 3 * plain_error(name)

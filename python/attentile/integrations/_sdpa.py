@@ -12,8 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import attentile
 
-# Wider heads are for inference only.
-_MAX_TRAINED_SIZE = 256
+_MAX_DROPOUT_SIZE = 256
 
 
 def make_route(fallback: Callable[..., Tensor] | None) -> Callable[..., Tensor]:
@@ -68,11 +67,8 @@ def _refusal(
     if torch._C._are_functorch_transforms_active():
         return "it is inside a torch.func transform"
     sizes = operator.index(query.shape[-1]), operator.index(value.shape[-1])
-    if max(sizes) > _MAX_TRAINED_SIZE and (dropout_p > 0 or _needs_gradient(*tensors.values())):
-        return (
-            f"the head size is {max(sizes)}; with gradients or dropout it must be at most "
-            f"{_MAX_TRAINED_SIZE}"
-        )
+    if max(sizes) > _MAX_DROPOUT_SIZE and dropout_p > 0:
+        return f"the head size is {max(sizes)}; with dropout it must be at most {_MAX_DROPOUT_SIZE}"
     return str(_backend_refusal(query.device, _working_dtype(query), *sizes))
 
 

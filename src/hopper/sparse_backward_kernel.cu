@@ -1,0 +1,106 @@
+// Launches the kernels of sparse attention's backward pass, and turns its d_out forward.
+#include <cstdint>
+
+#include "hopper/sparse_backward_params.h"
+#include "hopper/sparse_backward_slots.h"
+#include "hopper/sparse_backward_terms.h"
+#include "hopper/tile_config.h"
+#include "ptx/driver.h"
+
+namespace attentile::hopper {
+namespace {
+
+// A block takes a token, and a lane one pair of channels of every 16th head.
+template <class Element>
+ATTENTILE_KERNEL(kListThreads)
+void turn_d_out(const ATTENTILE_GRID_CONSTANT SparseBackwardParams params) {
+  const SparseBackwardCall& call = params.call;
+  const TokenPlace token = call.shape.place(ptx::block_index());
+  const int pair = ptx::lane_index();
+  ptx::wait_for_previous_kernel();
+  ptx::allow_next_kernel();
+  const int32_t position = TokenSlots(call.segments, token).position();
+  if (position < 0) return;  // and nothing reads its rows
+  const auto read = [&](int column) {
+    return call.rotation.is_fp32() ? call.rotation.row<float>(position)[column]
+                                   : ptx::to_float(call.rotation.row<Element>(position)[column]);
+  };
+  const OutputRotation::Angle angle{read(pair), -read(OutputRotation::kPairs + pair)};
+  auto* const turned = reinterpret_cast<uint32_t*>(params.turned) + pair;
+  for (int32_t head = ptx::thread_index() / tile::kWarpThreads; head < call.shape.heads;
+       head += kListThreads / tile::kWarpThreads) {
+    const Element* given =
+        token.in<Element>(call.d_out, head) + OutputRotation::kFirstChannel + 2 * pair;
+    const float even = ptx::to_float(given[0]);
+    const float odd = ptx::to_float(given[1]);
+    const int64_t row = int64_t{ptx::block_index()} * call.shape.heads + head;
+    turned[row * OutputRotation::kPairs] =
+        ptx::pack<Element>(angle.even(even, odd), angle.odd(odd, even));
+  }
+}
+
+template <auto kKernel>
+Status launch_threads(ptx::Launch launch, int64_t threads, const SparseBackwardParams& params) {
+  launch.threads = kListThreads;
+  launch.blocks = ceil_div<int64_t>(threads, kListThreads);
+  return threads > 0 ? ptx::launch<kKernel>(launch, params) : Status();
+}
+
+template <class Element, int kWidth>
+Status launch_terms_of(ptx::Launch launch, const SparseBackwardParams& params) {
+  static_assert(sizeof(TermsShared<Element, kWidth>) <= kMostSharedBytes);
+  launch.blocks = lesser<int64_t>(launch.blocks, params.works());
+  launch.threads = 3 * tile::kWarpgroupThreads;
+  launch.shared_bytes = sizeof(TermsShared<Element, kWidth>);
+  return ptx::launch<write_terms<Element, kWidth>>(launch, params);
+}
+
+template <class Element>
+Status launch_terms_of(const ptx::Launch& launch, const SparseBackwardParams& params) {
+  return params.call.shape.head_dim == kLatentChannels
+             ? launch_terms_of<Element, kLatentChannels>(launch, params)
+             : launch_terms_of<Element, kLatentChannels + kRopeChannels>(launch, params);
+}
+
+}  // namespace
+
+Status launch_d_out_turn(ptx::Launch launch, const SparseBackwardParams& params) {
+  const int64_t threads = int64_t{params.call.shape.tokens} * kListThreads;
+  return params.call.shape.dtype == ATTENTILE_DTYPE_BF16
+             ? launch_threads<turn_d_out<Bf16>>(launch, threads, params)
+             : launch_threads<turn_d_out<Fp16>>(launch, threads, params);
+}
+
+Status launch_list_inversion(ptx::Launch launch, const SparseBackwardParams& params,
+                             bool deterministic) {
+  const int64_t slots = params.call.shape.slots;
+  const int64_t tokens = params.tokens;
+  if (params.is_first_round) ATTENTILE_TRY(launch_threads<clear_counts>(launch, slots, params));
+  ATTENTILE_TRY(launch_threads<count_entries>(launch, tokens * kListThreads, params));
+  ATTENTILE_TRY(launch_threads<assign_places>(launch, slots, params));
+  if (!deterministic) return {};
+  ATTENTILE_TRY(launch_threads<list_entries>(launch, tokens * params.call.shape.entries, params));
+  return launch_threads<rank_in_order>(launch, tokens * params.call.shape.entries, params);
+}
+
+Status launch_terms(ptx::Launch launch, const SparseBackwardParams& params) {
+  if (params.works() == 0) return {};
+  return params.call.shape.dtype == ATTENTILE_DTYPE_BF16 ? launch_terms_of<Bf16>(launch, params)
+                                                         : launch_terms_of<Fp16>(launch, params);
+}
+
+Status launch_term_sums(ptx::Launch launch, const SparseBackwardParams& params) {
+  constexpr int64_t kTeamsToAMultiprocessor = 64;  // several times what it holds at once
+  const int64_t slots = params.call.shape.slots;
+  if (slots == 0) return {};
+  const int64_t teams = clamped(launch.blocks * kTeamsToAMultiprocessor,
+                                ceil_div<int64_t>(slots, tile::kWarpThreads), slots);
+  launch.threads = kSumThreads;
+  launch.blocks = ceil_div<int64_t>(teams, kSumThreads / tile::kWarpThreads) *
+                  ceil_div(params.call.shape.head_dim, kSumColumns);
+  return params.call.shape.dtype == ATTENTILE_DTYPE_BF16
+             ? ptx::launch<sum_terms<Bf16>>(launch, params)
+             : ptx::launch<sum_terms<Fp16>>(launch, params);
+}
+
+}  // namespace attentile::hopper
