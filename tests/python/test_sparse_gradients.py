@@ -1,11 +1,14 @@
 """The backward pass of mla.sparse_attention and v4.attention."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 from attentile import _sparse, mla, v4
+from attentile._bench.catalogue import select_rows
+from attentile._bench.operator_runner import run_operator
 from attentile._reference import sparse, v4_attention
 from attentile._reference.sparse_backward import assert_listed_gradients_accurate
 from gradients import both_modes, leave_junk_in_freed_memory, random_d_lse
@@ -19,6 +22,7 @@ from harness import (
     every_dtype,
     gpu_only,
     lengths,
+    not_emulated,
     randn,
     starts,
 )
@@ -269,6 +273,19 @@ def test_compile(make_call):
     assert_same(differentiate(call, d_out, d_lse, attend=compiled(attend)), expected)
 
 
+@not_emulated
+def test_benchmark_row_checks_both_gradients(short_turns):
+    (row,) = select_rows(["cpu-sparse-backward"])
+    row = replace(row, device=DEVICE.type)
+    result = run_operator(row, (), 1)
+    assert (set(result.us), result.failures) == ({"attentile"}, {})
+    inputs = row.make_inputs(torch.Generator(DEVICE))
+    d_q, d_cache, *_ = row.contenders()["attentile"](inputs)
+    for name, wrong in {"d_q": (-d_q, d_cache), "d_cache": (d_q, -d_cache)}.items():
+        with pytest.raises(AssertionError, match=name):
+            row.check("attentile", inputs, wrong)
+
+
 def test_autograd_is_bypassed_without_need():
     call = small()
     assert attend(**call)[0].grad_fn is None
@@ -277,6 +294,7 @@ def test_autograd_is_bypassed_without_need():
         assert attend(**call)[0].grad_fn is None
 
 
+@pytest.mark.filterwarnings("ignore:`torch.jit.script` is deprecated")
 def test_derivatives_that_are_lacking_raise():
     call = small()
     q = call["q"].requires_grad_()

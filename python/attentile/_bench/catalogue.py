@@ -11,6 +11,7 @@ from attentile._bench.indexer import IndexerDecode, IndexerPrefill
 from attentile._bench.indexer_loss import IndexerLoss
 from attentile._bench.operator_rows import OperatorRow
 from attentile._bench.prepare_query import PrepareQuery
+from attentile._bench.sparse_backward import SparseBackward
 from attentile._bench.sparse_rows import SparseDecode, SparsePrefill
 from attentile._bench.two_segment import TwoSegmentDecode
 from attentile._bench.workloads import (
@@ -31,6 +32,7 @@ _OPERATORS: dict[str, Callable[..., OperatorRow]] = {
     "indexer_decode": IndexerDecode,
     "indexer_loss": IndexerLoss,
     "sparse_prefill": SparsePrefill,
+    "sparse_backward": SparseBackward,
     "sparse_decode": SparseDecode,
 }
 

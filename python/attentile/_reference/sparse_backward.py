@@ -22,12 +22,14 @@ def assert_listed_gradients_accurate(
     *,
     scale: float | None = None,
     sinks: Tensor | None = None,
+    checked_pages: Tensor | None = None,
     **call: Any,
 ) -> None:
     """Holds `grads`, by input name, to the rule of `assert_gradients_accurate`.
 
     `written_out` turns the rest of the call into a dense batch with a sequence for each token. A
-    slot's gradient is the sum of those of its copies there, as a key and as a value.
+    slot's gradient is the sum of those of its copies there, as a key and as a value. With
+    `checked_pages`, the rest of a cache's first axis is left out.
     """
     q = call["q"]
     caches = {
@@ -67,6 +69,7 @@ def assert_listed_gradients_accurate(
 
     for name, gradient in grads.items():
         _check_form(f"d_{name}", gradient, inputs[name].shape, inputs[name].dtype)
+        at = checked_pages if name in caches and checked_pages is not None else slice(None)
         if gradient.numel() > 0:
-            sums = absolute_sums[name]
-            _check_gradient(name, gradient.detach(), exact[name], sums, q.dtype, plain_error)
+            found, sums = gradient.detach()[at], absolute_sums[name][at]
+            _check_gradient(name, found, exact[name][at], sums, q.dtype, plain_error)
