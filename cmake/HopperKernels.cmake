@@ -62,14 +62,22 @@ macro(fp8_kernel dots width rows keys q_stages kv_stages weights)
            "{${dtype}, ${width}, ${width}, ${rows}, ${keys}, true}, ${q_stages}, ${kv_stages}, ${repairs} == 1")
 endmacro()
 
-macro(sparse_kernel dtype heads cache emulated)
+macro(add_sparse_unit dtype heads cache emulated fp8_bytes suffix has_segments)
   string(TOUPPER ATTENTILE_DTYPE_${dtype} dtype_value)
   string(REPLACE same ATTENTILE_KEYS_PLAIN format ${cache})
-  string(REPLACE fp8 ATTENTILE_KEYS_656_BYTES format ${format})
+  string(REPLACE fp8 ATTENTILE_KEYS_${fp8_bytes}_BYTES format ${format})
   if(extension STREQUAL "cu" OR "${emulated}")
-    add_unit(sparse Sparse sparse Sparse ${dtype}_h${heads}_${cache}
-             "${dtype_value}, ${format}, ${heads}")
+    add_unit(sparse Sparse sparse Sparse ${dtype}_h${heads}_${cache}${suffix}
+             "${dtype_value}, ${format}, ${heads}, ${has_segments}")
   endif()
+endmacro()
+
+macro(sparse_kernel)
+  add_sparse_unit(${ARGN} 656 "" false)
+endmacro()
+
+macro(segments_kernel)
+  add_sparse_unit(${ARGN} 584 _segments true)
 endmacro()
 
 macro(backward_kernel head value rows columns row_stages column_stages makes scores)

@@ -68,6 +68,7 @@ typedef struct attentile_sparse_attention_tensors {
   attentile_output out;        /* [batch, tokens, heads, 512] */
   attentile_output lse;        /* FP32 [batch, tokens, heads], any strides; may be null */
   attentile_output max_logits; /* likewise: the largest among a row's keys, or -infinity */
+  /* With these, or with the 584-byte format, max_logits is null. */
   attentile_key_list extra_keys;
 } attentile_sparse_attention_tensors;
 

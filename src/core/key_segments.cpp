@@ -1,6 +1,7 @@
 #include "core/key_segments.h"
 
 #include <cstdint>
+#include <utility>
 
 namespace attentile {
 namespace {
@@ -34,7 +35,11 @@ KeySegments::KeySegments(const SegmentedProblem& problem, const SegmentedTensors
     : segments_{list_of_slots(problem.keys, tensors.keys),
                 list_of_slots(problem.extra_keys, tensors.extra_keys)},
       tokens_(narrow(problem.tokens)) {
-  if (!problem.v4) return;
+  if (!problem.v4) {
+    // A GPU walks a long list more quickly as the second segment.
+    if (problem.extra_keys.entries == 0) std::swap(segments_[0], segments_[1]);
+    return;
+  }
   const V4Problem& v4 = *problem.v4;
   number_by_sequence(v4.kv, tensors.v4.kv, segments_[0]);
   number_by_sequence(v4.compressed, tensors.v4.compressed, segments_[1]);

@@ -76,15 +76,17 @@ struct KeySegment {
 
   ATTENTILE_HOST_DEVICE bool is_paged() const { return table.entries != nullptr; }
 
-  // `key` is one that the sequence has.
-  ATTENTILE_HOST_DEVICE const int32_t* page_of(int32_t sequence, int32_t key) const {
-    return table.entries + sequence * table.batch_stride + table.page_size.quotient(key);
+  // Means nothing unless the sequence has the key.
+  ATTENTILE_HOST_DEVICE uintptr_t page_address(int32_t sequence, int32_t key) const {
+    const int64_t entry = sequence * table.batch_stride + table.page_size.quotient(key);
+    return reinterpret_cast<uintptr_t>(table.entries) + sizeof(int32_t) * entry;
   }
 
   // -1 for a page outside the cache.
   ATTENTILE_HOST_DEVICE int32_t slot_in(int32_t page, int32_t key) const {
-    if (!table.holds({page, 0})) return -1;
-    return page * table.page_size.value() + table.page_size.remainder(key);
+    const uint32_t first = static_cast<uint32_t>(page) * table.page_size.value();
+    const auto slot = static_cast<int32_t>(first + table.page_size.remainder(key));
+    return table.holds({page, 0}) ? slot : -1;
   }
 };
 
@@ -97,6 +99,11 @@ class KeySegments {
   }
 
   ATTENTILE_HOST_DEVICE bool is_packed() const { return query_starts_ != nullptr; }
+
+  // For a prefetch; 0 if there is none.
+  ATTENTILE_HOST_DEVICE uintptr_t length_address(int32_t sequence) const {
+    return lengths_ != nullptr ? reinterpret_cast<uintptr_t>(lengths_ + sequence) : 0;
+  }
 
   // run_at() would not notice every fault in cu_seqlens_q.
   ATTENTILE_HOST_DEVICE uint32_t query_errors(int32_t first_sequence, int32_t step) const {
@@ -132,13 +139,21 @@ class KeySegments {
   // `key` is a token's own, here and below.
   ATTENTILE_HOST_DEVICE int32_t position(int32_t key) const { return key + k_offset_; }
 
+  ATTENTILE_HOST_DEVICE int32_t first_entry(int segment, int32_t key) const {
+    return segment == 0 && !segments_[0].is_listed ? greater(key + 1 - window_, 0) : 0;
+  }
+
+  // Of a segment without a list.
+  ATTENTILE_HOST_DEVICE Range range(int segment, int32_t key) const {
+    if (key < 0) return {0, 0};
+    return {first_entry(segment, key), segment == 0 ? key + 1 : completed(key)};
+  }
+
   // Keys of its sequence, or places in its list.
   ATTENTILE_HOST_DEVICE Range entries(int segment, TokenPlace at, int32_t key) const {
     const KeySegment& own = segments_[segment];
-    if (key < 0) return {0, 0};
-    if (own.is_listed) return {0, clamped(own.list.given_length(at), 0, own.list.entries())};
-    if (segment == 0) return {greater(key + 1 - window_, 0), key + 1};
-    return {0, completed(key)};
+    if (key < 0 || !own.is_listed) return range(segment, key);
+    return {0, clamped(own.list.given_length(at), 0, own.list.entries())};
   }
 
   // An index counts if it is from 0 to under this.
@@ -233,7 +248,11 @@ class OutputRotation {
   }
   ATTENTILE_HOST_DEVICE bool is_fp32() const { return is_fp32_; }
 
-  // Of float, or else of the output's type.
+  // Of floats, or else of the output's type. Means nothing unless that position turns.
+  ATTENTILE_HOST_DEVICE uintptr_t row_address(int32_t position) const {
+    return reinterpret_cast<uintptr_t>(table_) + position * row_bytes_;
+  }
+
   template <class Element>
   ATTENTILE_HOST_DEVICE const Element* row(int32_t position) const {
     return reinterpret_cast<const Element*>(table_ + position * row_bytes_);

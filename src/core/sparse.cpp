@@ -109,6 +109,9 @@ Status validate_tensors(const SparseProblem& problem, SparseTensors& tensors,
   ATTENTILE_TRY(check_pointer("sinks", tensors.sinks, true, true, sizeof(float)));
   ATTENTILE_TRY(check_output("out", tensors.out, rows, problem.dtype, kLatentChannels));
   ATTENTILE_TRY(check_output("lse", tensors.lse, rows, kFp32, 1, tensors.lse.data != nullptr));
+  if (tensors.max_logits.data != nullptr && has_v4_keys(problem)) {
+    return invalid_argument("max_logits cannot be given with extra keys or the 584-byte format");
+  }
   return check_output("max_logits", tensors.max_logits, rows, kFp32, 1,
                       tensors.max_logits.data != nullptr);
 }

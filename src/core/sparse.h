@@ -17,6 +17,11 @@ namespace attentile {
 using SparseProblem = attentile_sparse_attention_problem;
 using SparseTensors = attentile_sparse_attention_tensors;
 
+// Whether it has what only DeepSeek-V4's decoding has.
+inline bool has_v4_keys(const SparseProblem& problem) {
+  return problem.extra_keys.entries > 0 || problem.key_format == ATTENTILE_KEYS_584_BYTES;
+}
+
 // Afterwards `scale` is set.
 Status validate_problem(SparseProblem& problem);
 // Afterwards the caches' strides count bytes.

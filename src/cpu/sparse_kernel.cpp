@@ -79,7 +79,8 @@ class Gatherer {
       if (static_cast<uint32_t>(key) >= call_.keys.index_limit(segment_, own_key_)) return -1;
     }
     if (!segment.is_paged()) return run_.first_slots[segment_] + key;
-    const int32_t found = segment.slot_in(*segment.page_of(run_.sequence, key), key);
+    const auto* page = std::bit_cast<const int32_t*>(segment.page_address(run_.sequence, key));
+    const int32_t found = segment.slot_in(*page, key);
     if (found < 0) run_.errors |= segment.bad_page;
     return found;
   }

@@ -87,3 +87,16 @@ sparse_kernel(bf16 16    fp8   yes)
 sparse_kernel(bf16 32    fp8   no)
 sparse_kernel(bf16 64    fp8   yes)
 sparse_kernel(bf16 128   fp8   yes)
+
+# The sparse kernels again, for two segments of 512-wide keys. Here fp8 is the 584-byte format.
+#
+#               type heads cache emulated
+segments_kernel(bf16 16    same  yes)
+segments_kernel(bf16 32    same  no)
+segments_kernel(bf16 64    same  yes)
+segments_kernel(fp16 32    same  yes)
+segments_kernel(fp16 64    same  no)
+segments_kernel(bf16 16    fp8   yes)
+segments_kernel(bf16 32    fp8   no)
+segments_kernel(bf16 64    fp8   yes)
+segments_kernel(bf16 128   fp8   yes)

@@ -10,7 +10,8 @@
 namespace attentile::hopper {
 
 template <class Config>
-Status launch_sparse(ptx::Launch launch, const SparseParams& params) {
+Status launch_sparse(ptx::Launch launch, const SegmentParams& all) {
+  const typename Config::Params& params = all;
   if constexpr (Config::kHeads == tile::kWarpgroupRows) {
     static_assert(sizeof(ManyHeadsShared<Config>) <= kMostSharedBytes);
     launch.cluster_blocks = Config::kPaired ? 2 : 1;

@@ -17,6 +17,8 @@
 #include "hopper/sparse_params.h"
 #include "hopper/sparse_queries.h"
 #include "hopper/sparse_ring.h"
+#include "hopper/sparse_rotation.h"
+#include "hopper/sparse_v4_loader.h"
 #include "ptx/matrix.h"
 #include "ptx/thread.h"
 #include "tile/product.h"
@@ -30,40 +32,49 @@ struct FewHeadsShared {
 
   SparseRing<Element> ring;
   tile::SharedTile<Element, Config::kHeads, kHalfChannels> queries[2];
-  tile::SharedTile<Element, Config::kHeads, kRopeChannels> rope_queries;
+  union {
+    tile::SharedTile<Element, Config::kHeads, kRopeChannels> rope_queries;
+    SlotBatch batch;  // with segments
+  };
   // By head, in tile::slot_order().
   alignas(16) float warp_maxima[kWarpgroupWarps][Config::kHeads];
   float warp_sums[kWarpgroupWarps][Config::kHeads];
   float maxima[Config::kHeads];
   float output_scales[Config::kHeads];
-  SparseHandOver hand_over;
+  SparseHandOver<Config> hand_over;
 };
 
 template <class Config>
 class FewHeadsConsumer {
  public:
-  ATTENTILE_DEVICE FewHeadsConsumer(const SparseParams& params, FewHeadsShared<Config>& shared,
-                                    int warp)
+  using Params = typename Config::Params;
+
+  ATTENTILE_DEVICE FewHeadsConsumer(const Params& params, FewHeadsShared<Config>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
   ATTENTILE_DEVICE void run() {
-    SparseQueries(params_, ptx::block_index()).prefetch<kHeads>();
+    SparseQueries(params_, ptx::block_index()).template prefetch<kHeads>();
     ptx::wait_for_previous_kernel();
     request_queries(ptx::block_index());
     for (int32_t work = ptx::block_index(); work < params_.tiling.works;) {
       const int32_t next = work + ptx::block_count();
       clear();
+      if constexpr (Config::kSegments) request_sink(params_.work(work));
       ptx::wait_for_copies();
       sync();
       for (bool ends_work = false; !ends_work; at_.advance()) {
         Scores scores;
         ends_work = score(scores, next);
         weigh(scores);
+        if constexpr (Config::kSegments) {
+          if (ends_work) request_angles();
+        }
         add_values();
       }
       if (next < params_.tiling.works) request_queries(next);
-      finish_heads(params_.tiling.work(work));
-      store(params_.tiling.work(work));
+      if constexpr (Config::kSegments) turn_back();
+      finish_heads(params_.work(work));
+      store(params_.work(work));
       work = next;
     }
   }
@@ -101,9 +112,9 @@ class FewHeadsConsumer {
 
   ATTENTILE_DEVICE void request_queries(int32_t work) {
     const SparseQueries queries(params_, work);
-    queries.request(shared_.queries[0], 0);
-    queries.request(shared_.queries[1], kHalfChannels);
-    if (params_.has_rope) queries.request(shared_.rope_queries, kLatentChannels);
+    queries.request(shared_.queries[0], Config::first_channel(0));
+    queries.request(shared_.queries[1], Config::first_channel(1));
+    if (has_rope(params_)) queries.request(shared_.rope_queries, kLatentChannels);
   }
 
   ATTENTILE_DEVICE void clear() {
@@ -121,7 +132,7 @@ class FewHeadsConsumer {
     shared_.hand_over.wait_full(at_, 0);
     ptx::wgmma_fence();
     tile::start_a_bt(scores, half(0).operand(), shared_.queries[0].operand());
-    if (params_.has_rope) {
+    if (has_rope(params_)) {
       ptx::wgmma_fence();
       tile::start_a_bt(scores, shared_.ring.extras[at_.extra()].operand(),
                        shared_.rope_queries.operand(), true);
@@ -132,7 +143,7 @@ class FewHeadsConsumer {
     const TileNote note = shared_.hand_over.note(at_);
     const bool ends_work = ptx::any_lane(note.ends_work != 0);
     if (ends_work && next_work < params_.tiling.works) {
-      SparseQueries(params_, next_work).prefetch<kHeads>();
+      SparseQueries(params_, next_work).template prefetch<kHeads>();
     }
     const uint32_t live = (warp_ < 2 ? note.live[0] : note.live[1]) >> tile::thread_row(0) % 32;
     tile::finish<0>(scores);
@@ -224,6 +235,29 @@ class FewHeadsConsumer {
     for (Scores& panel : output_) panel.pin();
   }
 
+  // Works are short with segments, so their ends must not wait for a load.
+  ATTENTILE_DEVICE void request_sink(const SparseWork& work) {
+    sink_ = params_.results.sink(lesser(work.heads.begin + ptx::lane_index(), work.heads.end - 1));
+  }
+
+  ATTENTILE_DEVICE void request_angles() {
+    const int32_t position = shared_.hand_over.note(at_).position;
+    turns_ = ptx::any_lane(params_.rotation.turns(position));
+    if (turns_)
+      load_angles<Element>(params_.rotation, position, tile::thread_row(0) / 2, 4, angles_);
+  }
+
+  // The rotation is linear, so each part of a split takes its own. A channel's partner is four
+  // lanes away.
+  ATTENTILE_DEVICE void turn_back() {
+    if (!turns_) return;
+    const bool is_odd = tile::thread_row(0) % 2 == 1;
+    output_[kPanels / 2 - 1].for_each([&](float& value, int row, int) {
+      const float partner = ptx::shuffle_xor(value, 4);
+      value = is_odd ? angles_[row].odd(value, partner) : angles_[row].even(value, partner);
+    });
+  }
+
   // A thread for each head.
   ATTENTILE_DEVICE void finish_heads(const SparseWork& work) {
     ATTENTILE_UNROLL
@@ -241,8 +275,9 @@ class FewHeadsConsumer {
     if (params_.tiling.is_split()) {
       params_.part_sums[params_.tiling.part_row(work.part, head)] = sums;
     } else {
+      const float sink = Config::kSegments ? sink_ : params_.results.sink(head);
       shared_.output_scales[place] =
-          params_.results.finish<tile::FastMath>(work.token, head, sums, true);
+          params_.results.template finish<tile::FastMath>(work.token, head, sums, true, sink);
     }
   }
 
@@ -256,8 +291,9 @@ class FewHeadsConsumer {
       auto* const target = row_of(head) + tile::thread_row(0);
       ATTENTILE_UNROLL
       for (int i = 0; i < tile::kThreadRows * kPanels; ++i) {
-        target[i / 2 * tile::kPanelColumns + i % 2 * 8] =
-            convert(output_[i / 2].at(i % 2, slot), slot);
+        const int first =
+            Config::first_channel(i / kPanels) + i % kPanels / 2 * tile::kPanelColumns;
+        target[first + i % 2 * 8] = convert(output_[i / 2].at(i % 2, slot), slot);
       }
     }
   }
@@ -277,24 +313,28 @@ class FewHeadsConsumer {
       scales[slot] = tile::column_value(shared_.output_scales, slot);
     }
     write_heads(
-        work, [&](int32_t head) { return params_.results.output<uint16_t>(work.token, head); },
+        work,
+        [&](int32_t head) { return params_.results.template output<uint16_t>(work.token, head); },
         [&](float value, int slot) {
           return static_cast<uint16_t>(ptx::pack<Element>(value * scales[slot], 0));
         });
   }
 
-  const SparseParams& params_;
+  const Params& params_;
   FewHeadsShared<Config>& shared_;
   int warp_;
   SparseCursor at_;
   float highest_[kSlots];  // of q·k
   float sums_[kSlots];     // of this thread's weights only
   Scores output_[kPanels];
+  float sink_ = 0;
+  bool turns_ = false;
+  OutputRotation::Angle angles_[tile::kThreadRows]{};
 };
 
 template <class Config>
 ATTENTILE_KERNEL(2 * tile::kWarpgroupThreads)
-void sparse_few_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
+void sparse_few_heads(const ATTENTILE_GRID_CONSTANT typename Config::Params params) {
   auto& shared = ptx::shared_storage<FewHeadsShared<Config>>();
   const int warp = tile::warp_index();
   if (warp == 0 && ptx::elect_one()) {
@@ -304,7 +344,11 @@ void sparse_few_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
   ptx::sync_block();
 
   if (warp < kWarpgroupWarps) {
-    load_listed_keys<Config, 2>(params, shared.ring, shared.hand_over, warp);
+    if constexpr (Config::kSegments) {
+      load_segments<Config>(params, shared.ring, shared.hand_over, shared.batch, warp);
+    } else {
+      load_listed_keys<Config, 2>(params, shared.ring, shared.hand_over, warp);
+    }
   } else {
     FewHeadsConsumer<Config>(params, shared, warp - kWarpgroupWarps).run();
   }

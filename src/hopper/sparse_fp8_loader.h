@@ -1,4 +1,5 @@
-// The sparse kernels' loaders for the 656-byte format, and the choice among all loaders.
+// The sparse kernels' loaders for the 656-byte format, and the choice among the loaders of one
+// list.
 #pragma once
 
 #include <cstdint>
@@ -19,9 +20,10 @@ namespace attentile::hopper {
 //
 // A wait for one of a warp's loads is a wait for all, since ptxas counts them together. So groups
 // are requested together, and just after a half is filled.
-class WideningLoader : protected SparseLoader<Bf16> {
+template <class Config>
+class WideningLoader : protected LoaderRows<Config> {
  public:
-  using SparseLoader::SparseLoader;
+  using LoaderRows<Config>::LoaderRows;
 
  protected:
   static constexpr int kRows = kWarpKeys / 8;  // of a lane
@@ -34,10 +36,10 @@ class WideningLoader : protected SparseLoader<Bf16> {
 
   // Too few loads fit the registers to cover the latency of memory. A key lies in six lines.
   template <int kLanesToRow>
-  ATTENTILE_DEVICE void prefetch(int first_row) const {
+  ATTENTILE_DEVICE void prefetch(const ListWalk& walk, int first_row) const {
     const int lane = ptx::lane_index();
-    const uintptr_t key = row_key(walk_.upcoming_key(), first_row + lane / kLanesToRow);
-    const uintptr_t first = key + opaque(lane % kLanesToRow * 128);
+    const uintptr_t key = this->row_key(walk.upcoming_key(), first_row + lane / kLanesToRow);
+    const uintptr_t first = key + this->opaque(lane % kLanesToRow * 128);
     ATTENTILE_UNROLL
     for (int line = 0; line < 6; line += kLanesToRow) {
       ptx::prefetch_line_if(key != 0 && line + lane % kLanesToRow < 6, first + 128 * line);
@@ -47,17 +49,17 @@ class WideningLoader : protected SparseLoader<Bf16> {
   ATTENTILE_DEVICE bool find_sources(const ListedKeys& keys) {
     ATTENTILE_UNROLL
     for (int i = 0; i < kRows; ++i) {
-      sources_[i] = row_key(keys.lane_key, 8 * i + ptx::lane_index() / 4);
+      sources_[i] = this->row_key(keys.lane_key, 8 * i + ptx::lane_index() / 4);
     }
     return keys.exist();
   }
 
   ATTENTILE_DEVICE void copy_rope() const {
     const int lane = ptx::lane_index();
-    const uint32_t own_bytes = opaque(16 * (lane % 4));
+    const uint32_t own_bytes = this->opaque(16 * (lane % 4));
     ATTENTILE_UNROLL
     for (int i = 0; i < 2 * kRows; ++i) {
-      ptx::copy_async(rope_chunk(lane / 4, i % 2 * 4 + lane % 4) + i / 2 * kEightRows,
+      ptx::copy_async(this->rope_chunk(lane / 4, i % 2 * 4 + lane % 4) + i / 2 * this->kEightRows,
                       sources_[i / 2] + own_bytes + SparseFormat::kRopeAt + i % 2 * 64,
                       sources_[i / 2] != 0);
     }
@@ -65,7 +67,7 @@ class WideningLoader : protected SparseLoader<Bf16> {
 
   // Each half has two groups, and `side` is 0 or 1.
   ATTENTILE_DEVICE void request(Group& group, int half, int side) const {
-    const uint32_t own_codes = opaque(16 * tile::lane_in_quad() + side * kScaleGroupChannels);
+    const uint32_t own_codes = this->opaque(16 * tile::lane_in_quad() + side * kScaleGroupChannels);
     ATTENTILE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const uintptr_t key = sources_[row];
@@ -95,8 +97,8 @@ class WideningLoader : protected SparseLoader<Bf16> {
       }
       ATTENTILE_UNROLL
       for (int chunk = 0; chunk < 4; ++chunk) {
-        tile::Chunk* const first = latent_chunk(half, lane / 4, lane % 4 * 2 + chunk % 2);
-        first[row * kEightRows + (2 * side + chunk / 2) * kPanel] = chunks[chunk];
+        tile::Chunk* const first = this->latent_chunk(half, lane / 4, lane % 4 * 2 + chunk % 2);
+        first[row * this->kEightRows + (2 * side + chunk / 2) * this->kPanel] = chunks[chunk];
       }
     }
   }
@@ -106,25 +108,25 @@ class WideningLoader : protected SparseLoader<Bf16> {
 };
 
 // Requests each half kHalvesAhead before its turn.
-template <int kHalvesAhead>
-class LoneLoader : WideningLoader {
+template <class Config, int kHalvesAhead>
+class LoneLoader : WideningLoader<Config> {
  public:
-  using WideningLoader::WideningLoader;
+  using WideningLoader<Config>::WideningLoader;
 
-  ATTENTILE_DEVICE void run() {
-    bool has_tile = find_sources(take_keys(0));
+  ATTENTILE_DEVICE void run(ListWalk walk) {
+    bool has_tile = this->find_sources(this->take_keys(walk, 0));
     ATTENTILE_UNROLL
     for (int half = 0; half < kHalvesAhead; ++half) request_half(half);
-    for (; has_tile; at_.advance()) {
-      prefetch<2>(0);
-      hand_over_.wait_empty(at_, 0);
-      copy_rope();
+    for (; has_tile; this->at_.advance()) {
+      this->template prefetch<2>(walk, 0);
+      this->hand_over_.wait_empty(this->at_, 0);
+      this->copy_rope();
       fill(0);
-      const ListedKeys next = take_keys(1);
+      const ListedKeys next = this->take_keys(walk, 1);
       if constexpr (kHalvesAhead == 1) request_half(1);
-      has_tile = find_sources(next);
+      has_tile = this->find_sources(next);
       if constexpr (kHalvesAhead == 2) request_half(0);
-      hand_over_.wait_empty(at_, 1);
+      this->hand_over_.wait_empty(this->at_, 1);
       fill(1);
       request_half(kHalvesAhead - 1);
     }
@@ -132,34 +134,35 @@ class LoneLoader : WideningLoader {
 
  private:
   ATTENTILE_DEVICE void request_half(int half) {
-    request(waiting_[half][0], half, 0);
-    request(waiting_[half][1], half, 1);
+    this->request(waiting_[half][0], half, 0);
+    this->request(waiting_[half][1], half, 1);
   }
 
   ATTENTILE_DEVICE void fill(int half) const {
-    store(waiting_[half][0], half, 0);
-    store(waiting_[half][1], half, 1);
-    hand_over_.fill(at_, half);
+    this->store(waiting_[half][0], half, 0);
+    this->store(waiting_[half][1], half, 1);
+    this->hand_over_.fill(this->at_, half);
   }
 
-  Group waiting_[2][2];
+  typename WideningLoader<Config>::Group waiting_[2][2];
 };
 
 // Each block of a pair widens one group of every half, and sends it to the other. A fence waits for
 // the warp's loads, so those start after it.
-class PairedLoader : WideningLoader {
+template <class Config>
+class PairedLoader : WideningLoader<Config> {
  public:
-  using WideningLoader::WideningLoader;
+  using WideningLoader<Config>::WideningLoader;
 
-  ATTENTILE_DEVICE void run() {
-    for (bool has_tile = request_tile(take_keys(0)); has_tile; at_.advance()) {
-      prefetch<4>(8 * ptx::rank_in_cluster());
+  ATTENTILE_DEVICE void run(ListWalk walk) {
+    for (bool has_tile = request_tile(this->take_keys(walk, 0)); has_tile; this->at_.advance()) {
+      this->template prefetch<4>(walk, 8 * ptx::rank_in_cluster());
       share(0);
-      copy_rope();
-      hand_over_.fill(at_, 0, 2 * kPanelBytes);
+      this->copy_rope();
+      this->hand_over_.fill(this->at_, 0, 2 * kPanelBytes);
       share(1);
-      const ListedKeys next = take_keys(1);
-      hand_over_.fill(at_, 1, 2 * kPanelBytes);
+      const ListedKeys next = this->take_keys(walk, 1);
+      this->hand_over_.fill(this->at_, 1, 2 * kPanelBytes);
       has_tile = request_tile(next);
     }
   }
@@ -168,41 +171,41 @@ class PairedLoader : WideningLoader {
   static constexpr uint32_t kPanelBytes = kWarpKeys * tile::kPanelRowBytes;  // of a warp
 
   ATTENTILE_DEVICE bool request_tile(const ListedKeys& keys) {
-    const bool exists = find_sources(keys);
-    request(waiting_[0], 0, ptx::rank_in_cluster());
-    request(waiting_[1], 1, ptx::rank_in_cluster());
+    const bool exists = this->find_sources(keys);
+    this->request(waiting_[0], 0, ptx::rank_in_cluster());
+    this->request(waiting_[1], 1, ptx::rank_in_cluster());
     return exists;
   }
 
   ATTENTILE_DEVICE void share(int half) const {
     const int side = ptx::rank_in_cluster();
-    hand_over_.wait_empty(at_, half);
-    store(waiting_[half], half, side);
+    this->hand_over_.wait_empty(this->at_, half);
+    this->store(waiting_[half], half, side);
     ptx::fence_async_proxy();
     ptx::sync_warp();
     if (!ptx::elect_one()) return;
-    const tile::Chunk* const first = latent_chunk(half, 0, 0) + 2 * side * kPanel;
-    hand_over_.send_to_partner(at_, half, first, kPanelBytes);
-    hand_over_.send_to_partner(at_, half, first + kPanel, kPanelBytes);
+    const tile::Chunk* const first = this->latent_chunk(half, 0, 0) + 2 * side * this->kPanel;
+    this->hand_over_.send_to_partner(this->at_, half, first, kPanelBytes);
+    this->hand_over_.send_to_partner(this->at_, half, first + this->kPanel, kPanelBytes);
   }
 
-  Group waiting_[2];
+  typename WideningLoader<Config>::Group waiting_[2];
 };
 
 template <class Config, int kHalvesAhead>
 ATTENTILE_DEVICE void load_listed_keys(const SparseParams& params,
                                        SparseRing<typename Config::Element>& ring,
-                                       SparseHandOver& hand_over, int warp) {
+                                       SparseHandOver<Config>& hand_over, int warp) {
   ListWalk::prefetch_first_list(params);
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
   if constexpr (Config::kPaired) {
     static_assert(Config::kQuantised);
-    PairedLoader(params, ring, hand_over, warp).run();
+    PairedLoader<Config>(ring, hand_over, warp).run({params, warp / 2});
   } else if constexpr (Config::kQuantised) {
-    LoneLoader<kHalvesAhead>(params, ring, hand_over, warp).run();
+    LoneLoader<Config, kHalvesAhead>(ring, hand_over, warp).run({params, warp / 2});
   } else {
-    PlainLoader<typename Config::Element>(params, ring, hand_over, warp).run();
+    PlainLoader<Config>(ring, hand_over, warp).run({params, warp / 2}, params.has_rope);
   }
 }
 

@@ -1,5 +1,5 @@
 // The sparse kernels' loader warps, each of which fills 16 rows of every tile. All that depends on
-// a cache's format is here and in sparse_fp8_loader.h.
+// a cache's format is here, in sparse_fp8_loader.h and in sparse_v4_loader.h.
 #pragma once
 
 #include <cstdint>
@@ -13,13 +13,14 @@
 
 namespace attentile::hopper {
 
-// A warp's walk, and its rows of the ring.
-template <class Element>
-class SparseLoader {
+// A warp's rows of the ring.
+template <class Config>
+class LoaderRows {
  public:
-  ATTENTILE_DEVICE SparseLoader(const SparseParams& params, SparseRing<Element>& ring,
-                                SparseHandOver& hand_over, int warp)
-      : params_(params), ring_(ring), hand_over_(hand_over), warp_(warp), walk_(params, warp / 2) {}
+  using Ring = SparseRing<typename Config::Element>;
+
+  ATTENTILE_DEVICE LoaderRows(Ring& ring, SparseHandOver<Config>& hand_over, int warp)
+      : ring_(ring), hand_over_(hand_over), warp_(warp) {}
 
  protected:
   // In chunks. Row r + 8 of a tile has the swizzle of row r, and each panel that of the first.
@@ -46,8 +47,8 @@ class SparseLoader {
   }
 
   // Takes the keys of the tile that many ahead. This tile's note is complete after the next's.
-  ATTENTILE_DEVICE ListedKeys take_keys(uint32_t tiles_ahead) {
-    const ListedKeys keys = walk_.take();
+  ATTENTILE_DEVICE ListedKeys take_keys(ListWalk& walk, uint32_t tiles_ahead) {
+    const ListedKeys keys = walk.take();
     if (warp_ == 0 && ptx::elect_one()) {
       TileNote& note = hand_over_.note(at_, tiles_ahead);
       note.live[0] = keys.live[0];
@@ -57,41 +58,25 @@ class SparseLoader {
     return keys;
   }
 
-  const SparseParams& params_;
-  SparseRing<Element>& ring_;
-  SparseHandOver& hand_over_;
+  Ring& ring_;
+  SparseHandOver<Config>& hand_over_;
   int warp_;
-  ListWalk walk_;
   SparseCursor at_;
 };
 
 // 16-bit keys go straight to shared memory, with eight lanes to each 128 bytes.
-template <class Element>
-class PlainLoader : SparseLoader<Element> {
+template <class Config>
+class PlainRows : protected LoaderRows<Config> {
  public:
-  using SparseLoader<Element>::SparseLoader;
+  using LoaderRows<Config>::LoaderRows;
 
-  ATTENTILE_DEVICE void run() {
-    for (ListedKeys keys = this->take_keys(0); keys.exist(); this->at_.advance()) {
-      ATTENTILE_UNROLL
-      for (int four = 0; four < kFours; ++four) {
-        sources_[four] = this->row_key(keys.lane_key, 4 * four + ptx::lane_index() / 8);
-      }
-      this->hand_over_.wait_empty(this->at_, 0);
-      if (this->params_.has_rope) {
-        copy<1>(kLatentChannels, [&](int row, int index) { return this->rope_chunk(row, index); });
-      }
-      copy_half(0);
-      this->hand_over_.fill(this->at_, 0);
-      this->hand_over_.wait_empty(this->at_, 1);
-      copy_half(1);
-      keys = this->take_keys(1);
-      this->hand_over_.fill(this->at_, 1);
+ protected:
+  ATTENTILE_DEVICE void find_sources(uintptr_t lane_key) {
+    ATTENTILE_UNROLL
+    for (int four = 0; four < kFours; ++four) {
+      sources_[four] = this->row_key(lane_key, 4 * four + ptx::lane_index() / 8);
     }
   }
-
- private:
-  static constexpr int kFours = kWarpKeys / 4;
 
   template <int kPanels, class ChunkOf>
   ATTENTILE_DEVICE void copy(int first_channel, ChunkOf chunk_of) const {
@@ -111,12 +96,38 @@ class PlainLoader : SparseLoader<Element> {
   }
 
   ATTENTILE_DEVICE void copy_half(int half) const {
-    copy<kHalfChannels / tile::kPanelColumns>(half * kHalfChannels, [&](int row, int index) {
+    copy<kHalfChannels / tile::kPanelColumns>(Config::first_channel(half), [&](int row, int index) {
       return this->latent_chunk(half, row, index);
     });
   }
 
+ private:
+  static constexpr int kFours = kWarpKeys / 4;
+
   uintptr_t sources_[kFours];
+};
+
+template <class Config>
+class PlainLoader : PlainRows<Config> {
+ public:
+  using PlainRows<Config>::PlainRows;
+
+  ATTENTILE_DEVICE void run(ListWalk walk, bool has_rope) {
+    for (ListedKeys keys = this->take_keys(walk, 0); keys.exist(); this->at_.advance()) {
+      this->find_sources(keys.lane_key);
+      this->hand_over_.wait_empty(this->at_, 0);
+      if (has_rope) {
+        this->template copy<1>(kLatentChannels,
+                               [&](int row, int index) { return this->rope_chunk(row, index); });
+      }
+      this->copy_half(0);
+      this->hand_over_.fill(this->at_, 0);
+      this->hand_over_.wait_empty(this->at_, 1);
+      this->copy_half(1);
+      keys = this->take_keys(walk, 1);
+      this->hand_over_.fill(this->at_, 1);
+    }
+  }
 };
 
 }  // namespace attentile::hopper

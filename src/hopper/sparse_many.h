@@ -10,6 +10,8 @@
 // announced only when the next tile's Q·Kᵀ has been issued, so that their product with the values
 // keeps the tensor cores busy under that tile's softmax.
 //
+// Segments. With 512-wide keys in two segments, the rows may be the heads of several tokens.
+//
 // Pairs. Two blocks with neighbouring tiles of heads can share the widening of quantised keys.
 //
 // Bound. The tensor cores and the card's power.
@@ -22,6 +24,8 @@
 #include "hopper/sparse_params.h"
 #include "hopper/sparse_queries.h"
 #include "hopper/sparse_ring.h"
+#include "hopper/sparse_rotation.h"
+#include "hopper/sparse_v4_loader.h"
 #include "ptx/global.h"
 #include "ptx/remote.h"
 #include "ptx/thread.h"
@@ -39,10 +43,16 @@ struct ManyHeadsShared {
 
   SparseRing<Element> ring;
   tile::SharedTile<Element, Config::kHeads, kHalfChannels> first_queries;
-  tile::SharedTile<Element, Config::kHeads, kRopeChannels> rope_queries;
+  union {
+    tile::SharedTile<Element, Config::kHeads, kRopeChannels> rope_queries;
+    struct {
+      SlotBatch batch;
+      float sinks[Config::kHeads];
+    } segments;
+  };
   float owed_factors[kTiles][Config::kHeads];   // to the output, before these weights
   float output_scales[kTiles][Config::kHeads];  // after them, if they are the work's last
-  SparseHandOver hand_over;
+  SparseHandOver<Config> hand_over;
   ptx::Mbarrier weighted[kTiles];
 
   ATTENTILE_DEVICE auto& half(const WideCursor& at, int index) {
@@ -53,24 +63,25 @@ struct ManyHeadsShared {
 template <class Config>
 class ManyHeadsScorer {
  public:
-  ATTENTILE_DEVICE ManyHeadsScorer(const SparseParams& params, ManyHeadsShared<Config>& shared,
-                                   int warp)
+  using Params = typename Config::Params;
+
+  ATTENTILE_DEVICE ManyHeadsScorer(const Params& params, ManyHeadsShared<Config>& shared, int warp)
       : params_(params),
         shared_(shared),
         first_row_(tile::kWarpgroupRows / kWarpgroupWarps * warp) {}
 
   ATTENTILE_DEVICE void run() {
-    SparseQueries(params_, ptx::block_index()).prefetch<Config::kHeads>();
+    Queries(params_, ptx::block_index()).template prefetch<Config::kHeads>();
     ptx::wait_for_previous_kernel();
     for (int32_t work = ptx::block_index(); work < params_.tiling.works;
          work += ptx::block_count()) {
-      take_queries(SparseQueries(params_, work));
+      take_queries(Queries(params_, work));
       softmax_.clear();
       largest_[0] = largest_[1] = -kInfinity;
       for (bool follows_another = false; !weigh(work, follows_another); follows_another = true) {
         at_.advance();
       }
-      finish_rows(params_.tiling.work(work));
+      finish_rows(params_.work(work));
       announce_weights();
       at_.advance();
     }
@@ -78,9 +89,11 @@ class ManyHeadsScorer {
 
  private:
   using Element = typename Config::Element;
+  using Queries = SparseQueries<Params>;
   using Scores = tile::Accumulator<kListBlock>;
   // A loader of quantised keys needs those registers more.
-  static constexpr bool kRopeInRegisters = !Config::kQuantised;
+  static constexpr bool kRopeInRegisters = !Config::kSegments && !Config::kQuantised;
+  static constexpr bool kRopeInShared = !Config::kSegments && Config::kQuantised;
 
   ATTENTILE_DEVICE static void sync() { ptx::named_barrier_sync(1, tile::kWarpgroupThreads); }
 
@@ -88,19 +101,28 @@ class ManyHeadsScorer {
     return first_row_ + ptx::lane_index() / 4 + 8 * row;
   }
 
-  ATTENTILE_DEVICE void take_queries(const SparseQueries& queries) {
-    queries.request(second_queries_, kHalfChannels);
+  ATTENTILE_DEVICE void take_queries(const Queries& queries) {
+    queries.request(second_queries_, Config::first_channel(1));
     if constexpr (kRopeInRegisters) {
       rope_queries_ = {};
       if (params_.has_rope) queries.request(rope_queries_, kLatentChannels);
-    } else {
+    } else if constexpr (kRopeInShared) {
       queries.request(shared_.rope_queries, kLatentChannels);
     }
-    queries.request(shared_.first_queries, 0);
-    SparseQueries::arrange(second_queries_);
-    if constexpr (kRopeInRegisters) SparseQueries::arrange(rope_queries_);
+    queries.request(shared_.first_queries, Config::first_channel(0));
+    if constexpr (Config::kSegments) take_sinks(queries.work());
+    Queries::arrange(second_queries_);
+    if constexpr (kRopeInRegisters) Queries::arrange(rope_queries_);
     ptx::wait_for_copies();
     sync();
+  }
+
+  // Works are short here, so their ends must not wait for a load.
+  ATTENTILE_DEVICE void take_sinks(const SparseWork& work) {
+    const int own = first_row_ + ptx::lane_index() % 16;
+    const TileRow row = params_.row(work, own);
+    if (row.exists && ptx::lane_index() < 16)
+      shared_.segments.sinks[own] = params_.results.sink(row.head);
   }
 
   ATTENTILE_DEVICE void announce_weights() {
@@ -115,9 +137,9 @@ class ManyHeadsScorer {
     ptx::wgmma_fence();
     tile::start_a_bt(scores, shared_.first_queries.operand(), shared_.half(at_, 0).operand());
     const auto rope = shared_.ring.extras[at_.extra()].operand();
-    if constexpr (!kRopeInRegisters) {
+    if constexpr (kRopeInShared) {
       tile::start_a_bt(scores, shared_.rope_queries.operand(), rope, true);
-    } else if (params_.has_rope) {
+    } else if (has_rope(params_)) {
       ptx::wgmma_fence();
       tile::start_a_bt(scores, rope_queries_, rope, true);
     }
@@ -127,37 +149,46 @@ class ManyHeadsScorer {
     if (follows_another) announce_weights();
   }
 
-  ATTENTILE_DEVICE static void hide_dead_keys(Scores& scores, const TileNote& note) {
-    const uint32_t live[] = {note.live[0] >> tile::first_column(),
-                             note.live[1] >> tile::first_column()};
-    scores.for_each([&](float& score, int, int slot) {
+  ATTENTILE_DEVICE static void hide_dead_keys(Scores& scores,
+                                              const TileNote (&notes)[tile::kThreadRows]) {
+    const int first = tile::first_column();
+    const uint32_t live[][2] = {{notes[0].live[0] >> first, notes[0].live[1] >> first},
+                                {notes[1].live[0] >> first, notes[1].live[1] >> first}};
+    scores.for_each([&](float& score, int row, int slot) {
       const int key = tile::slot_offset(slot);
-      if ((live[key / 32] >> key % 32 & 1U) == 0) score = -kInfinity;
+      if ((live[row][key / 32] >> key % 32 & 1U) == 0) score = -kInfinity;
     });
+  }
+
+  ATTENTILE_DEVICE TileNote note(int row) const {
+    int token = 0;
+    if constexpr (Config::kSegments) token = params_.tile_token(own_row(row));
+    return shared_.hand_over.note(at_, 0, token);
   }
 
   // Returns whether the tile is the work's last.
   ATTENTILE_DEVICE bool weigh(int32_t work, bool follows_another) {
     Scores scores;
     start_scores(scores, follows_another);
-    const TileNote note = shared_.hand_over.note(at_);
-    const bool ends_work = ptx::any_lane(note.ends_work != 0);
-    const bool has_dead_keys = ptx::any_lane((note.live[0] & note.live[1]) != ~0U);
+    const TileNote notes[] = {note(0), note(1)};
+    const bool ends_work = ptx::any_lane(notes[0].ends_work != 0);
+    const bool has_dead_keys = ptx::any_lane(
+        (notes[0].live[0] & notes[0].live[1] & notes[1].live[0] & notes[1].live[1]) != ~0U);
     if (const int32_t next = work + ptx::block_count(); ends_work && next < params_.tiling.works) {
-      SparseQueries(params_, next).prefetch<Config::kHeads>();
+      Queries(params_, next).template prefetch<Config::kHeads>();
     }
     tile::finish<0>(scores);
 
-    if (has_dead_keys) hide_dead_keys(scores, note);
+    if (has_dead_keys) hide_dead_keys(scores, notes);
     ATTENTILE_UNROLL
-    for (int row = 0; row < tile::kThreadRows; ++row) {
+    for (int row = 0; row < tile::kThreadRows && !Config::kSegments; ++row) {
       largest_[row] = ptx::max(largest_[row], tile::thread_max(scores, row));
     }
     softmax_.update(scores, params_.scale);
     softmax_.exponentiate(scores, params_.scale);
     tile::Operand<Element, kListBlock> weights;
     weights.round_from(scores);
-    sync();  // no warp still reads the rotated channels
+    sync();  // no warp still reads the rotated channels, or the queries
     weights.store(shared_.ring.extras[at_.extra()], first_row_);
     ATTENTILE_UNROLL
     for (int row = 0; row < tile::kThreadRows; ++row) {
@@ -173,24 +204,26 @@ class ManyHeadsScorer {
     for (int row = 0; row < tile::kThreadRows; ++row) {
       const KeySums sums{tile::rounded_product(softmax_.reference(row), to_logit),
                          softmax_.sum(row), tile::quad_max(largest_[row]) * to_logit};
-      const int32_t head = work.heads.begin + own_row(row);
-      if (head >= work.heads.end || tile::lane_in_quad() != 0) continue;
+      const TileRow own = params_.row(work, own_row(row));
+      if (!own.exists || tile::lane_in_quad() != 0) continue;
       if (params_.tiling.is_split()) {
-        params_.part_sums[params_.tiling.part_row(work.part, head)] = sums;
+        params_.part_sums[params_.tiling.part_row(own.part, own.head)] = sums;
       } else {
+        const float sink = Config::kSegments ? shared_.segments.sinks[own_row(row)]
+                                             : params_.results.sink(own.head);
         shared_.output_scales[at_.extra()][own_row(row)] =
-            params_.results.finish<tile::FastMath>(work.token, head, sums, true);
+            params_.results.template finish<tile::FastMath>(own.token, own.head, sums, true, sink);
       }
     }
   }
 
-  const SparseParams& params_;
+  const Params& params_;
   ManyHeadsShared<Config>& shared_;
   int first_row_;
   SparseCursor at_;
   tile::Cursor<WideCursor::kExtras> weighted_at_;
   tile::OnlineSoftmax softmax_;
-  float largest_[tile::kThreadRows];
+  float largest_[tile::kThreadRows];  // no call with segments asks for it
   tile::Operand<Element, kRopeChannels> rope_queries_;
   tile::Operand<Element, kHalfChannels> second_queries_;
 };
@@ -199,7 +232,9 @@ class ManyHeadsScorer {
 template <class Config>
 class ManyHeadsOutput {
  public:
-  ATTENTILE_DEVICE ManyHeadsOutput(const SparseParams& params, ManyHeadsShared<Config>& shared,
+  using Params = typename Config::Params;
+
+  ATTENTILE_DEVICE ManyHeadsOutput(const Params& params, ManyHeadsShared<Config>& shared,
                                    int warpgroup)
       : params_(params), shared_(shared), warpgroup_(warpgroup) {}
 
@@ -213,8 +248,18 @@ class ManyHeadsOutput {
       const float upper = scales[tile::thread_row(0)];
       const float lower = scales[tile::thread_row(1)];
       release_tile();
-      store(params_.tiling.work(work), 0, upper);
-      store(params_.tiling.work(work), 1, lower);
+      if constexpr (Config::kSegments) {
+        // The half without rotated channels goes first, which frees registers for the angles.
+        const SparseWork own = params_.work(work);
+        store<1>(own, 0, upper);
+        store<1>(own, 1, lower);
+        if (warpgroup_ == 1) turn_back();
+        store<0>(own, 0, upper);
+        store<0>(own, 1, lower);
+      } else {
+        store<0, 1>(params_.work(work), 0, upper);
+        store<0, 1>(params_.work(work), 1, lower);
+      }
     }
   }
 
@@ -227,7 +272,7 @@ class ManyHeadsOutput {
   }
 
   ATTENTILE_DEVICE void release_tile() {
-    shared_.hand_over.template release<Config::kPaired>(at_, 1);
+    shared_.hand_over.release(at_, 1);
     at_.advance();
   }
 
@@ -250,7 +295,7 @@ class ManyHeadsOutput {
       tile::start_a_b(quarter(half), weights, values.operand());
     }
     tile::finish<1>(quarter(0));
-    shared_.hand_over.template release<Config::kPaired>(at_, 0);
+    shared_.hand_over.release(at_, 0);
     tile::finish<0>(quarter(1));
     return ends_work;
   }
@@ -273,26 +318,56 @@ class ManyHeadsOutput {
     }
   }
 
-  ATTENTILE_DEVICE void store(const SparseWork& work, int row, float scale) {
-    constexpr int kGap = kHalfChannels;
-    const int first_channel = warpgroup_ * kQuarter;
-    const int32_t own = work.heads.begin + tile::thread_row(row);
-    const bool exists = own < work.heads.end;
-    const int32_t head = exists ? own : work.heads.begin;
-    if (params_.tiling.is_split()) {
-      float* const target = params_.part_values +
-                            params_.tiling.part_row(work.part, head) * kLatentChannels +
-                            first_channel;
-      tile::store_sums(target, exists ? kQuarter : 0, quarter(0), row);
-      tile::store_sums(target + kGap, exists ? kQuarter : 0, quarter(1), row);
-    } else {
-      Element* const target = params_.results.output<Element>(work.token, head) + first_channel;
-      store_quarter(target, exists, 0, row, scale);
-      store_quarter(target + kGap, exists, 1, row, scale);
+  // The rotation is linear, so each part of a split takes its own.
+  ATTENTILE_DEVICE void turn_back() {
+    constexpr int kPairs = OutputRotation::kPairs / 4;  // of a thread's row
+    OutputRotation::Angle angles[tile::kThreadRows][kPairs];
+    int32_t positions[tile::kThreadRows];
+    ATTENTILE_UNROLL
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const int token = params_.tile_token(tile::thread_row(row));
+      positions[row] = shared_.hand_over.note(at_, SparseCursor::kNotes - 1, token).position;
+    }
+    if (!params_.rotation.turns(greater(positions[0], positions[1]))) return;
+    ATTENTILE_UNROLL
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      // A row that saw nothing is zero at any angle.
+      const int32_t position = positions[row] >= 0 ? positions[row] : positions[1 - row];
+      load_angles<Element>(params_.rotation, position, tile::lane_in_quad(), 4, angles[row]);
+    }
+    auto& rotated = quarter(0).template columns<kRopeChannels>(kQuarter - kRopeChannels);
+    ATTENTILE_UNROLL
+    for (int i = 0; i < tile::kThreadRows * kPairs; ++i) {
+      const OutputRotation::Angle& angle = angles[i % 2][i / 2];
+      float& even = rotated.at(i % 2, i / 2 * 2);
+      float& odd = rotated.at(i % 2, i / 2 * 2 + 1);
+      const float first = even;
+      even = angle.even(first, odd);
+      odd = angle.odd(odd, first);
     }
   }
 
-  const SparseParams& params_;
+  template <int... kHalves>
+  ATTENTILE_DEVICE void store(const SparseWork& work, int row, float scale) {
+    const int first_channel = warpgroup_ * kQuarter;
+    const TileRow given = params_.row(work, tile::thread_row(row));
+    const bool exists = given.exists;
+    const TileRow own = exists ? given : params_.row(work, 0);
+    if (params_.tiling.is_split()) {
+      float* const target = params_.part_values +
+                            params_.tiling.part_row(own.part, own.head) * kLatentChannels +
+                            first_channel;
+      (tile::store_sums(target + Config::first_channel(kHalves), exists ? kQuarter : 0,
+                        quarter(kHalves), row),
+       ...);
+    } else {
+      Element* const target =
+          params_.results.template output<Element>(own.token, own.head) + first_channel;
+      (store_quarter(target + Config::first_channel(kHalves), exists, kHalves, row, scale), ...);
+    }
+  }
+
+  const Params& params_;
   ManyHeadsShared<Config>& shared_;
   int warpgroup_;
   SparseCursor at_;
@@ -302,8 +377,9 @@ class ManyHeadsOutput {
 
 template <class Config>
 ATTENTILE_KERNEL(4 * tile::kWarpgroupThreads)
-void sparse_many_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
-  constexpr int kLoaderRegisters = Config::kQuantised ? 64 : 40;
+void sparse_many_heads(const ATTENTILE_GRID_CONSTANT typename Config::Params params) {
+  constexpr bool kIsLight = !Config::kSegments && !Config::kQuantised;
+  constexpr int kLoaderRegisters = kIsLight ? 40 : 64;
   constexpr int kOutputRegisters = 160;
   auto& shared = ptx::shared_storage<ManyHeadsShared<Config>>();
   const int warp = tile::warp_index();
@@ -320,9 +396,13 @@ void sparse_many_heads(const ATTENTILE_GRID_CONSTANT SparseParams params) {
 
   if (warp < 4) {
     ptx::shrink_registers<kLoaderRegisters>();
-    load_listed_keys<Config, 1>(params, shared.ring, shared.hand_over, warp);
+    if constexpr (Config::kSegments) {
+      load_segments<Config>(params, shared.ring, shared.hand_over, shared.segments.batch, warp);
+    } else {
+      load_listed_keys<Config, 1>(params, shared.ring, shared.hand_over, warp);
+    }
   } else if (warp < 8) {
-    if constexpr (!Config::kQuantised) ptx::grow_registers<152>();
+    if constexpr (kIsLight) ptx::grow_registers<152>();
     ManyHeadsScorer<Config>(params, shared, warp - 4).run();
   } else {
     ptx::grow_registers<kOutputRegisters>();

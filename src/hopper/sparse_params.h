@@ -52,7 +52,17 @@ struct SparseTiling {
   }
 };
 
+// A row of a work's tile.
+struct TileRow {
+  TokenPlace token;
+  int32_t head;
+  int32_t part;
+  bool exists;
+};
+
 struct SparseParams {
+  static constexpr bool kSegments = false;
+
   SparseTiling tiling;
   attentile_input q;
   KeyList keys;
@@ -61,12 +71,57 @@ struct SparseParams {
   float* part_values;  // likewise, kLatentChannels to a row
   SoftmaxScale scale;
   bool has_rope;
+
+  ATTENTILE_HOST_DEVICE SparseWork work(int32_t index) const { return tiling.work(index); }
+
+  ATTENTILE_HOST_DEVICE static TileRow row(const SparseWork& work, int row) {
+    const int32_t head = work.heads.begin + row;
+    return {work.token, head, work.part, head < work.heads.end};
+  }
 };
+
+inline constexpr int kMostTileTokens = 8;
+
+// For two segments of 512-wide keys. Where both are ranges, neighbouring tokens can share a tile.
+// The tiling then counts such tiles in place of tokens.
+struct SegmentParams : SparseParams {
+  static constexpr bool kSegments = true;
+
+  KeySegments segments;
+  OutputRotation rotation;
+  uint32_t* error_flag;
+  int32_t tokens;  // of a batch item
+  int32_t tile_tokens;
+  int32_t token_shift;  // from a row to its token
+
+  ATTENTILE_HOST_DEVICE SparseWork work(int32_t index) const {
+    SparseWork work = tiling.work(index);
+    work.token.token *= tile_tokens;
+    work.part = (work.token.batch * tokens + work.token.token) * tiling.splits.value() + work.split;
+    return work;
+  }
+
+  ATTENTILE_HOST_DEVICE int tile_token(int row) const { return row >> token_shift; }
+
+  ATTENTILE_HOST_DEVICE TileRow row(const SparseWork& work, int row) const {
+    const int own = tile_token(row);
+    const TokenPlace token{work.token.batch, work.token.token + own};
+    const int32_t head = work.heads.begin + row - (own << token_shift);
+    return {token, head, work.part + own * tiling.splits.value(),
+            head < work.heads.end && token.token < tokens};
+  }
+};
+
+template <class Params>
+ATTENTILE_HOST_DEVICE bool has_rope(const Params& params) {
+  return !Params::kSegments && params.has_rope;
+}
 
 struct SparseShape {
   attentile_dtype dtype;
   attentile_key_format format;
   int heads;  // over 64, they are shared by a pair of blocks
+  bool has_segments = false;
 
   constexpr int block_heads() const { return lesser(heads, 64); }
   constexpr int blocks() const { return heads / block_heads(); }
@@ -75,7 +130,7 @@ struct SparseShape {
 struct SparseKernel {
   const char* name;
   SparseShape shape;
-  Status (*launch)(ptx::Launch launch, const SparseParams& params);
+  Status (*launch)(ptx::Launch launch, const SegmentParams& params);
 };
 
 std::span<const SparseKernel* const> sparse_kernels();

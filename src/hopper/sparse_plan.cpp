@@ -1,4 +1,5 @@
 // Chooses a sparse kernel and how many parts to cut each list into.
+#include <bit>
 #include <cinttypes>
 #include <cstdint>
 #include <cstdlib>
@@ -15,15 +16,42 @@
 namespace attentile::hopper {
 namespace {
 
+constexpr int kTileRows = 64;  // of the kernel whose rows can be several tokens'
+// The walk counts four entries of the second segment for each of the first.
+constexpr int64_t kMostFirstKeys = 1 << 27;
+
 struct SparseChoice {
   const SparseKernel* kernel;
+  int64_t tile_tokens;
   int64_t splits;
 };
 
+bool has_segments(const SegmentedProblem& problem) { return problem.v4 || has_v4_keys(problem); }
+
+// Tokens share a tile only if they have no lists. Their bits then depend on the tile's first.
+int64_t tile_tokens(const SegmentedProblem& problem, const SparseKernel& kernel) {
+  if (problem.is_listed(1) || problem.num_splits > 0 || kernel.shape.heads != kTileRows) return 1;
+  const auto token_rows = static_cast<int64_t>(std::bit_ceil<uint64_t>(problem.heads));
+  return clamped<int64_t>(kTileRows / token_rows, 1, kMostTileTokens);
+}
+
 int64_t list_count(const SegmentedProblem& problem) { return problem.batch * problem.tokens; }
 
-int64_t block_count(const SegmentedProblem& problem) {
-  return greater<int64_t>(ceil_div<int64_t>(problem.keys.entries, kListBlock), 1);
+int64_t block_count(const SegmentedProblem& problem, const SparseChoice& choice) {
+  const auto blocks = ceil_div<int64_t>(problem.keys.entries + choice.tile_tokens - 1, kListBlock);
+  return greater<int64_t>(blocks + ceil_div<int64_t>(problem.extra_keys.entries, kListBlock), 1);
+}
+
+int64_t token_tiles(const SegmentedProblem& problem, const SparseChoice& choice) {
+  return ceil_div(problem.tokens, choice.tile_tokens);
+}
+
+// A tile goes through the keys of each sequence that it has tokens of.
+double sequences_to_a_tile(const SegmentedProblem& problem, const SparseChoice& choice) {
+  if (!problem.v4 || problem.v4->packed_q == 0 || problem.tokens == 0) return 1;
+  const auto starts = static_cast<double>(lesser(problem.v4->batch, problem.tokens));
+  return 1 +
+         static_cast<double>(choice.tile_tokens - 1) * starts / static_cast<double>(problem.tokens);
 }
 
 int64_t head_tiles(const SegmentedProblem& problem, const SparseChoice& choice) {
@@ -32,7 +60,7 @@ int64_t head_tiles(const SegmentedProblem& problem, const SparseChoice& choice) 
 }
 
 int64_t work_count(const SegmentedProblem& problem, const SparseChoice& choice) {
-  return list_count(problem) * choice.splits * head_tiles(problem, choice);
+  return problem.batch * token_tiles(problem, choice) * choice.splits * head_tiles(problem, choice);
 }
 
 int64_t part_rows(const SegmentedProblem& problem, const SparseChoice& choice) {
@@ -47,15 +75,16 @@ double estimate_microseconds(const SegmentedProblem& problem, const SparseChoice
   const double ends = 1 + heads / 32;  // of a work: its queries, and its output
   const double merge = 2 + static_cast<double>(part_rows(problem, choice)) / 800;
   const auto rounds = ceil_div<int64_t>(work_count(problem, choice), multiprocessors);
-  const int64_t steps = ceil_div(block_count(problem), choice.splits);
-  return static_cast<double>(rounds) * (static_cast<double>(steps) * step + ends) +
+  const int64_t steps = ceil_div(block_count(problem, choice), choice.splits);
+  return static_cast<double>(rounds) *
+             (static_cast<double>(steps) * sequences_to_a_tile(problem, choice) * step + ends) +
          (choice.splits > 1 ? merge : 0);
 }
 
 bool serves(const SparseKernel& kernel, const SegmentedProblem& problem) {
   const char* pinned = std::getenv("ATTENTILE_HOPPER_KERNEL");
-  if (problem.v4 || problem.extra_keys.entries > 0) return false;
   return kernel.shape.dtype == problem.dtype && kernel.shape.format == problem.key_format &&
+         kernel.shape.has_segments == has_segments(problem) &&
          (pinned == nullptr || std::string_view(kernel.name).ends_with(pinned));
 }
 
@@ -63,13 +92,14 @@ bool serves(const SparseKernel& kernel, const SegmentedProblem& problem) {
 std::optional<SparseChoice> choose(SegmentedProblem problem, int multiprocessors) {
   const bool is_fixed = problem.num_splits > 0;
   if (is_fixed) problem.batch = problem.tokens = 1;
-  const int64_t most_splits =
-      lesser<int64_t>(block_count(problem), is_fixed ? problem.num_splits : kMaxSplits);
   std::optional<SparseChoice> best;
   double least = 0;
   for (const SparseKernel* kernel : sparse_kernels()) {
     if (!serves(*kernel, problem) || kernel->shape.blocks() > multiprocessors) continue;
-    for (SparseChoice choice{kernel, is_fixed ? most_splits : 1}; choice.splits <= most_splits;
+    SparseChoice choice{kernel, tile_tokens(problem, *kernel), 1};
+    const int64_t most_splits =
+        lesser<int64_t>(block_count(problem, choice), is_fixed ? problem.num_splits : kMaxSplits);
+    for (choice.splits = is_fixed ? most_splits : 1; choice.splits <= most_splits;
          ++choice.splits) {
       const double time = estimate_microseconds(problem, choice, is_fixed ? 1 : multiprocessors);
       if (!best || time < least) {
@@ -87,8 +117,9 @@ class Plan final : public SparsePlan {
  public:
   Plan(const SegmentedProblem& problem, const SparseChoice& choice, int multiprocessors)
       : SparsePlan(problem),
+        choice_(choice),
         kernel_(*choice.kernel),
-        tiling_{.tokens = Divisor(greater(narrow(problem.tokens), 1)),
+        tiling_{.tokens = Divisor(greater(narrow(token_tiles(problem, choice)), 1)),
                 .splits = Divisor(narrow(choice.splits)),
                 .head_tiles = Divisor(greater(narrow(head_tiles(problem, choice)), 1)),
                 .tile_heads = kernel_.shape.block_heads(),
@@ -103,6 +134,7 @@ class Plan final : public SparsePlan {
 
   std::string describe() const override {
     return std::string("backend=") + kBackendName + " kernel=" + kernel_.name +
+           " tile_tokens=" + std::to_string(choice_.tile_tokens) +
            " splits=" + std::to_string(tiling_.splits.value()) +
            " blocks=" + std::to_string(blocks_);
   }
@@ -111,18 +143,14 @@ class Plan final : public SparsePlan {
              const Stream& stream) const override {
     if (tiling_.works == 0) return {};
     ATTENTILE_TRY(check_layout("q", tensors.q));
-    ATTENTILE_TRY(check_layout("cache", tensors.keys.cache, 1));
+    const bool is_v4 = problem().v4.has_value();
+    ATTENTILE_TRY(check_layout(is_v4 ? "kv" : "cache", tensors.keys.cache, 1));
+    ATTENTILE_TRY(
+        check_layout(is_v4 ? "compressed" : "the extra cache", tensors.extra_keys.cache, 1));
     ATTENTILE_TRY(check_layout("out", tensors.out));
     ptx::DeviceScope scope;
     ATTENTILE_TRY(scope.enter(problem().device));
-    const SparseParams params{.tiling = tiling_,
-                              .q = tensors.q,
-                              .keys = {problem().keys, tensors.keys},
-                              .results = {problem(), tensors},
-                              .part_sums = part_of<KeySums>(workspace, sums_offset_),
-                              .part_values = part_of<float>(workspace, values_offset_),
-                              .scale = SoftmaxScale::of(problem().scale),
-                              .has_rope = problem().head_dim > kLatentChannels};
+    SegmentParams params = make_params(tensors, workspace);
     // An early launch would wait on the very multiprocessors that a margin keeps free.
     ptx::Launch launch{.blocks = blocks_,
                        .threads = 0,
@@ -131,10 +159,30 @@ class Plan final : public SparsePlan {
     ATTENTILE_TRY(kernel_.launch(launch, params));
     if (!tiling_.is_split()) return {};
     launch.blocks = list_count(problem()) * problem().heads;
+    params.tiling.tokens = Divisor(params.tokens);  // the merge knows no tiles
     return launch_sparse_merge(launch, problem().dtype, params);
   }
 
  private:
+  SegmentParams make_params(const SegmentedTensors& tensors, void* workspace) const {
+    const auto token_rows = static_cast<uint32_t>(kTileRows / choice_.tile_tokens);
+    return {{.tiling = tiling_,
+             .q = tensors.q,
+             .keys = {problem().keys, tensors.keys},
+             .results = {problem(), tensors},
+             .part_sums = part_of<KeySums>(workspace, sums_offset_),
+             .part_values = part_of<float>(workspace, values_offset_),
+             .scale = SoftmaxScale::of(problem().scale),
+             .has_rope = problem().head_dim > kLatentChannels},
+            {problem(), tensors},
+            {problem(), tensors},
+            tensors.v4.error_flag,
+            narrow(problem().tokens),
+            narrow(choice_.tile_tokens),
+            std::countr_zero(token_rows)};
+  }
+
+  SparseChoice choice_;
   const SparseKernel& kernel_;
   SparseTiling tiling_;
   int32_t blocks_;
@@ -161,6 +209,10 @@ Status plan_sparse_attention(const SegmentedProblem& problem, std::unique_ptr<Sp
   }
   if (const int64_t works = work_count(problem, *choice); works >= kTokenLimit) {
     return unsupported("the problem has %" PRId64 " tiles; one call takes under 2^30", works);
+  }
+  if (const int64_t keys = problem.keys.entries; has_segments(problem) && keys > kMostFirstKeys) {
+    return unsupported("the window or first list has %" PRId64 " keys; this back end takes 2^27",
+                       keys);
   }
   plan = std::make_unique<Plan>(problem, *choice, device.multiprocessors);
   return {};

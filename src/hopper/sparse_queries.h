@@ -13,16 +13,19 @@
 
 namespace attentile::hopper {
 
+template <class Params>
 class SparseQueries {
  public:
-  ATTENTILE_DEVICE SparseQueries(const SparseParams& params, int32_t work)
-      : params_(params), work_(params.tiling.work(work)) {}
+  ATTENTILE_DEVICE SparseQueries(const Params& params, int32_t work)
+      : params_(params), work_(params.work(work)) {}
+
+  ATTENTILE_DEVICE const SparseWork& work() const { return work_; }
 
   template <int kRows>
   ATTENTILE_DEVICE void prefetch() const {
     constexpr int kWarpRows = kRows / kWarpgroupWarps;
     const int row = thread() / tile::kWarpThreads * kWarpRows + ptx::lane_index();
-    const int channels = kLatentChannels + (params_.has_rope ? kRopeChannels : 0);
+    const int channels = kLatentChannels + (has_rope(params_) ? kRopeChannels : 0);
     ptx::prefetch_if(ptx::lane_index() < kWarpRows && has(row), address(row, 0), 2 * channels);
   }
 
@@ -44,11 +47,24 @@ class SparseQueries {
   // Starts loads of 16 bytes a lane, which arrange() then deals out within each quad.
   template <class Element, int kColumns>
   ATTENTILE_DEVICE void request(tile::Operand<Element, kColumns>& target, int first_channel) const {
-    ATTENTILE_UNROLL
-    for (int step = 0; step < target.kSteps; ++step) {
-      const int row = tile::thread_row(step % 2);
-      const uintptr_t source = address(row, first_channel + 8 * tile::lane_in_quad());
-      ptx::load_if(has(row), target.words[step], source + step / 2 * 64);
+    if constexpr (Params::kSegments) {
+      const int own = thread();
+      ATTENTILE_UNROLL
+      for (int side = 0; side < tile::kThreadRows; ++side) {
+        const int row = own / 32 * 16 + own % 32 / 4 + 8 * side;
+        const uintptr_t source = address(row, first_channel + own % 4 * 8);
+        ATTENTILE_UNROLL
+        for (int step = side; step < target.kSteps; step += 2) {
+          ptx::load_if(has(row), target.words[step], source + step / 2 * 64);
+        }
+      }
+    } else {
+      ATTENTILE_UNROLL
+      for (int step = 0; step < target.kSteps; ++step) {
+        const int row = tile::thread_row(step % 2);
+        const uintptr_t source = address(row, first_channel + 8 * tile::lane_in_quad());
+        ptx::load_if(has(row), target.words[step], source + step / 2 * 64);
+      }
     }
   }
 
@@ -71,17 +87,30 @@ class SparseQueries {
 
  private:
   ATTENTILE_DEVICE static int thread() {
+    // What derives from the thread's index would be kept in registers, which are all taken.
+    if constexpr (Params::kSegments) {
+      return tile::warp_index() % kWarpgroupWarps * tile::kWarpThreads + ptx::lane_index();
+    }
     return ptx::thread_index() % tile::kWarpgroupThreads / tile::kWarpThreads * tile::kWarpThreads +
            ptx::lane_index();
   }
-  ATTENTILE_DEVICE bool has(int row) const { return row < work_.heads.size(); }
+  ATTENTILE_DEVICE bool has(int row) const {
+    if constexpr (Params::kSegments) return params_.row(work_, row).exists;
+    return row < work_.heads.size();
+  }
 
   ATTENTILE_DEVICE uintptr_t address(int row, int channel) const {
+    if constexpr (Params::kSegments) {
+      const TileRow own = params_.row(work_, row);
+      const int64_t offset =
+          offset_of(params_.q.strides, own.token.batch, own.token.token, own.head);
+      return reinterpret_cast<uintptr_t>(params_.q.data) + 2 * (offset + channel);
+    }
     const uint16_t* first = work_.token.in<uint16_t>(params_.q, work_.heads.begin);
     return reinterpret_cast<uintptr_t>(first) + 2 * (row * params_.q.strides.head + channel);
   }
 
-  const SparseParams& params_;
+  const Params& params_;
   SparseWork work_;
 };
 

@@ -15,24 +15,33 @@
 
 namespace attentile::hopper {
 
+inline constexpr int kHalfChannels = kLatentChannels / 2;
+
 // `Row::kShape` is a SparseShape.
 template <class Row>
 struct SparseConfig {
   using Element = std::conditional_t<Row::kShape.dtype == ATTENTILE_DTYPE_BF16, Bf16, Fp16>;
-  static constexpr bool kQuantised = Row::kShape.format == ATTENTILE_KEYS_656_BYTES;
+  static constexpr bool kQuantised = Row::kShape.format != ATTENTILE_KEYS_PLAIN;
   static constexpr int kHeads = Row::kShape.block_heads();
   static constexpr bool kPaired = Row::kShape.blocks() == 2;
+  static constexpr bool kSegments = Row::kShape.has_segments;
+  using Params = std::conditional_t<kSegments, SegmentParams, SparseParams>;
+
+  // The rotated channels come with a tile's first half, which has more time to land.
+  ATTENTILE_HOST_DEVICE static constexpr int first_channel(int half) {
+    return (kSegments ? 1 - half : half) * kHalfChannels;
+  }
 };
 
-inline constexpr int kHalfChannels = kLatentChannels / 2;
 inline constexpr int kWarpgroupWarps = tile::kWarpgroupThreads / tile::kWarpThreads;
 inline constexpr int kWarpKeys = kListBlock / kWarpgroupWarps;
 
-// What the loaders tell the consumers of a tile. It comes with the second half, and is read before
-// the first is released.
+// What the loaders tell the consumers of a tile, for one token. It comes with the second half, and
+// is read before the first is released; with segments, before the next tile's first.
 struct alignas(16) TileNote {
   uint32_t live[2];  // a bit for each key that counts; the others are zeros
   uint32_t ends_work;
+  int32_t position;  // only with segments
 };
 
 // Notes are written a tile early, so that the loaders need not keep them. That takes one more
@@ -64,14 +73,15 @@ struct SparseRing {
 };
 
 // Apart from the tiles, whose alignment would pad it to a KiB.
+template <class Config>
 class SparseHandOver {
  public:
   ATTENTILE_DEVICE void init(int releasing_warps) {
     pipeline_.init(releasing_warps, tile::kWarpgroupThreads + kWarpgroupWarps);
   }
 
-  ATTENTILE_DEVICE TileNote& note(const SparseCursor& at, uint32_t tiles_ahead = 0) {
-    return notes_[at.note(tiles_ahead)];
+  ATTENTILE_DEVICE TileNote& note(const SparseCursor& at, uint32_t tiles_ahead = 0, int token = 0) {
+    return notes_[at.note(tiles_ahead)][token];
   }
 
   ATTENTILE_DEVICE void wait_empty(const WideCursor& at, int half) {
@@ -102,9 +112,8 @@ class SparseHandOver {
     ptx::fence_async_proxy();
   }
 
-  template <bool kPaired = false>
   ATTENTILE_DEVICE void release(const WideCursor& at, int half) {
-    if constexpr (kPaired) {
+    if constexpr (Config::kPaired) {
       pipeline_.release_in_pair(at.half(half));
     } else {
       pipeline_.release(at.half(half));
@@ -112,7 +121,7 @@ class SparseHandOver {
   }
 
  private:
-  TileNote notes_[SparseCursor::kNotes];
+  TileNote notes_[SparseCursor::kNotes][Config::kSegments ? kMostTileTokens : 1];
   tile::Pipeline<WideCursor::kHalves> pipeline_;
 };
 
