@@ -21,7 +21,7 @@
 
 namespace attentile::portable {
 
-// The power of two at or below a magnitude, held to those whose inverse is a normal number too.
+// The power of two at or below a magnitude, limited so that its inverse is a normal number too.
 struct Binade {
   float power;
   float inverse;
@@ -40,8 +40,7 @@ class KeySumMemory {
         is_exact_(problem.deterministic != 0),
         // A token's logit gradients have magnitudes that sum to at most 2, and the bound is under
         // twice its binade. That leaves a bit for rounding, and one for the sign.
-        units_in_binade_(static_cast<float>(
-            (uint64_t{1} << 60U) / std::bit_ceil(static_cast<uint64_t>(problem.tokens)))) {}
+        units_in_binade_(0x1p60F / static_cast<float>(std::bit_ceil<uint64_t>(problem.tokens))) {}
 
   // Of 16 bytes. All start as zeros.
   ATTENTILE_HOST_DEVICE int64_t chunks() const {

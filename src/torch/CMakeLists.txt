@@ -12,7 +12,8 @@ endif()
 
 add_library(attentile_torch SHARED
   append.cpp arguments.cpp backward.cpp call.cpp checks.cpp cuda_driver.cpp decode.cpp forward.cpp
-  indexer.cpp indexer_loss.cpp inputs.cpp merge.cpp operand.cpp ops.cpp plan.cpp preparation.cpp runtime.cpp
+  indexer.cpp indexer_loss.cpp
+  inputs.cpp merge.cpp operand.cpp ops.cpp plan.cpp preparation.cpp runtime.cpp
   sparse.cpp tensor.cpp two_segment.cpp)
 target_sources(attentile_torch PRIVATE sparse_call.cpp v4_attention.cpp)
 target_compile_definitions(attentile_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

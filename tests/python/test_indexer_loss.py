@@ -5,9 +5,10 @@ import math
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.nn.functional import kl_div, pad
 
 import attentile
-from attentile import indexer, mla
+from attentile import indexer, mla, v4
 from attentile._bench.indexer_loss import IndexerLoss
 from attentile._reference import indexer_loss as reference
 from harness import (
@@ -190,6 +191,26 @@ def test_lse_of_sparse_attention():
     assert (check(*inputs, indices=indices, lse=with_sinks)[0] != plain).all()
 
 
+@cpu_only
+def test_target_is_v4s_probabilities_of_its_compressed_entries():
+    index_q, index_k, weights, q, entries, _ = problem(24, 6, dtype=torch.float32)
+    kv, sinks, at = randn(24, 512), 2 + randn(3), torch.arange(24)
+    _, lse = v4.attention(
+        q[None], kv[None], entries[None], ratio=4, window=5, sinks=sinks, return_lse=True
+    )
+    ends = (at + 1) // 4
+    loss = indexer.kl_loss(index_q, index_k, weights, q, entries, ends=ends, lse=lse[0])
+    assert not loss[:3].any()
+    for token in range(3, 24):
+        end = ends[token]
+        keys = torch.cat([entries[:end], kv[max(token - 4, 0) : token + 1]])
+        scores = torch.cat([q[token] @ keys.T * 512**-0.5, sinks[:, None]], 1)
+        target = scores.softmax(1)[:, :end].sum(0)
+        logits = weights[token] @ (index_q[token] @ index_k[:end].T).relu()
+        expected = kl_div(logits.log_softmax(0), target / target.sum(), reduction="sum")
+        assert loss[token].item() == pytest.approx(expected.item(), abs=1e-5)
+
+
 def test_heads_whose_probability_lies_elsewhere():
     lse = torch.tensor([[300, 301, 299], [math.inf, 4, -math.inf], [math.inf] * 3], device=DEVICE)
     loss, d_q, _, _ = check(*problem(3), lse=lse.T)
@@ -280,7 +301,7 @@ def test_tokens_are_taken_in_chunks(kind, monkeypatch):
         check(*inputs, indices=lists(1, 2**15, 20).expand(tokens, -1), lengths=used)
     else:
         for keys in (1, 4):
-            inputs[keys] = torch.nn.functional.pad(inputs[keys], (0, 0, 0, 2**15), value=torch.nan)
+            inputs[keys] = pad(inputs[keys], (0, 0, 0, 2**15), value=torch.nan)
         check(*inputs, ends=used)
 
 
