@@ -6,12 +6,15 @@
 #include "core/append.h"
 #include "core/fp8.h"
 #include "core/indexer.h"
+#include "core/indexer_loss.h"
 #include "core/key_segments.h"
 #include "core/merge.h"
 #include "core/preparation.h"
 #include "core/problem.h"
+#include "core/sparse_backward.h"
 #include "core/status.h"
 #include "core/topk.h"
+#include "core/two_segment.h"
 
 namespace attentile {
 
@@ -24,8 +27,11 @@ struct Planners {
   PreparePlan::Planner* prepare_query;
   WritePlan::Planner* write_cache;
   IndexerBackendPlan::Planner* indexer;
+  LossPlan::Planner* indexer_loss;
   TopkBackendPlan::Planner* topk;
   SparsePlan::Planner* sparse_attention;
+  SparseBackwardPlan::Planner* sparse_backward;
+  TwoSegmentPlan::Planner* two_segment_attention;
 };
 
 struct Backend {

@@ -5,8 +5,11 @@
 #include "cpu/backward_kernel.h"
 #include "cpu/fp8_kernel.h"
 #include "cpu/indexer_kernel.h"
+#include "cpu/indexer_loss.h"
 #include "cpu/kernel.h"
 #include "cpu/sparse.h"
+#include "cpu/sparse_backward.h"
+#include "cpu/two_segment.h"
 
 namespace attentile::cpu {
 
@@ -16,7 +19,10 @@ struct InstructionSet {
   const BackwardKernels* backward;
   Fp8Kernel* fp8;
   IndexerKernel* indexer;
+  const LossKernels* loss;
   SparseKernel* sparse;
+  SparseBackwardKernel* sparse_backward;
+  TwoSegmentKernel* two_segment;
 };
 
 // The newest that the processor has, but none newer than the ATTENTILE_CPU_ISA variable names.

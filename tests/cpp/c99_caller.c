@@ -2,7 +2,9 @@
 #include <stdlib.h>
 
 #include "attentile/attentile.h"
+#include "attentile/indexer_loss.h"
 #include "attentile/preparation.h"
+#include "attentile/two_segment.h"
 
 /* One query over two equal keys, so the output is the mean of `values`. */
 attentile_status mean_in_c99(const float values[2], float* mean) {

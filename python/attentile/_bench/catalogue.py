@@ -8,9 +8,11 @@ from importlib.resources import files
 from typing import Any
 
 from attentile._bench.indexer import IndexerDecode, IndexerPrefill
+from attentile._bench.indexer_loss import IndexerLoss
 from attentile._bench.operator_rows import OperatorRow
 from attentile._bench.prepare_query import PrepareQuery
 from attentile._bench.sparse_rows import SparseDecode, SparsePrefill
+from attentile._bench.two_segment import TwoSegmentDecode
 from attentile._bench.workloads import (
     BACKWARD_SUFFIX,
     HOST_SUFFIX,
@@ -24,8 +26,10 @@ _MLA_SHAPE = {"hk": 1, "d": 576, "dv": 512, "page": 64}
 # An entry that names its family is an operator row, whose fields are the entry's.
 _OPERATORS: dict[str, Callable[..., OperatorRow]] = {
     "prepare_query": PrepareQuery,
+    "two_segment_decode": TwoSegmentDecode,
     "indexer_prefill": IndexerPrefill,
     "indexer_decode": IndexerDecode,
+    "indexer_loss": IndexerLoss,
     "sparse_prefill": SparsePrefill,
     "sparse_decode": SparseDecode,
 }
