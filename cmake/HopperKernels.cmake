@@ -102,6 +102,7 @@ function(attentile_hopper_sources result extension)
                  hopper/indexer_kernel hopper/sparse_merge_kernel hopper/topk_kernel
                  hopper/two_segment_kernel
                  portable/append_kernel portable/convert_kernel portable/merge_kernel
+                 portable/compress_kernel portable/compress_backward_kernel
                  portable/prepare_query_kernel portable/write_cache_kernel)
     if(extension STREQUAL "cu")
       list(APPEND units ${PROJECT_SOURCE_DIR}/src/${kernel}.cu)

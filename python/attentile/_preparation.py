@@ -72,7 +72,7 @@ def prepare_query(
         NotImplementedError: The call is valid, but its back end cannot serve it.
     """
     q_scales = _split_scale("q_scale", q_scale)
-    _check_tensors(
+    check_tensors(
         {"q_rope": q_rope, "positions": positions, "rotary_table": rotary_table},
         {
             "q_latent": q_latent, "q_scale": q_scales[0], "index_q": index_q, "out": out,
@@ -86,7 +86,7 @@ def prepare_query(
     if index_q is None and index_rotary_table is not None:
         raise ValueError("index_rotary_table was given without index_q")
     outputs = (out, *_index_outputs(index_q, index_weights, index_q_out, index_weights_out))
-    _run(
+    run_writer(
         _prepare_query, outputs, q_rope, positions, rotary_table, q_latent, *q_scales, index_q,
         index_weights, index_rotary_table, _arguments.flag("index_interleaved", index_interleaved),
         _weight_scale(index_weight_scale, index_q),
@@ -122,7 +122,7 @@ def prepare_v4_query(
         The query, like `q`. With `index_q`, a tuple of that, the indexer's float8_e4m3fn query
         [T, G, 128] and its float32 weights [T, G].
     """
-    _check_tensors(
+    check_tensors(
         {"q": q, "positions": positions, "rotary_table": rotary_table},
         {
             "index_q": index_q, "index_weights": index_weights, "out": out,
@@ -132,7 +132,7 @@ def prepare_v4_query(
     if out is None:
         out = q.new_empty(q.shape)
     outputs = (out, *_index_outputs(index_q, index_weights, index_q_out, index_weights_out))
-    _run(
+    run_writer(
         _prepare_v4_query, outputs, q, positions, rotary_table, None, None, None, index_q,
         index_weights, None, True, _weight_scale(index_weight_scale, index_q),
         _arguments.real("norm_eps", norm_eps),
@@ -182,14 +182,14 @@ def write_mla_cache(
         NotImplementedError: The call is valid, but its back end cannot serve it.
     """
     scales = _split_scale("cache_scale", cache_scale)
-    _check_tensors(
+    check_tensors(
         {
             "latent": latent, "cache": cache, "k_rope": k_rope, "slots": slots,
             "positions": positions, "rotary_table": rotary_table,
         },
         {"norm_weight": norm_weight, "cache_scale": scales[0]},
     )  # fmt: skip
-    _run(
+    run_writer(
         _write_mla_cache, (cache,), latent, slots, positions, rotary_table, norm_weight,
         _arguments.real("norm_eps", norm_eps), k_rope, *scales,
         _arguments.flag("tight_scales", tight_scales),
@@ -221,14 +221,14 @@ def write_index_cache(
         norm_bias: Like `norm_weight`.
         interleaved: Pair u is channels (2u, 2u + 1), not (u, u + 32).
     """
-    _check_tensors(
+    check_tensors(
         {
             "k": k, "cache": cache, "slots": slots, "positions": positions,
             "rotary_table": rotary_table,
         },
         {"norm_weight": norm_weight, "norm_bias": norm_bias},
     )  # fmt: skip
-    _run(
+    run_writer(
         _write_index_cache, (cache,), k, slots, positions, rotary_table, norm_weight,
         _arguments.real("norm_eps", norm_eps), norm_bias,
         _arguments.flag("interleaved", interleaved),
@@ -257,14 +257,14 @@ def write_v4_cache(
             neighbours.
         norm_weight: [512], the gains of an RMS norm. Without them there is no norm.
     """
-    _check_tensors(
+    check_tensors(
         {
             "k": k, "cache": cache, "slots": slots, "positions": positions,
             "rotary_table": rotary_table,
         },
         {"norm_weight": norm_weight},
     )  # fmt: skip
-    _run(
+    run_writer(
         _write_v4_cache, (cache,), k, slots, positions, rotary_table, norm_weight,
         _arguments.real("norm_eps", norm_eps),
     )  # fmt: skip
@@ -301,19 +301,22 @@ def _split_scale(name: str, value: object) -> tuple[Tensor | None, float | None]
     return _arguments.cache_scale(name, value, None)
 
 
-def _check_tensors(required: dict[str, Tensor], optional: dict[str, Tensor | None]) -> None:
+def check_tensors(
+    required: dict[str, Tensor], optional: dict[str, Tensor | None], caller: str = "this function"
+) -> None:
     """The first one sets the device."""
     first_name, first = next(iter(required.items()))
     given = required | {name: x for name, x in optional.items() if x is not None}
     for name, x in given.items():
         if _arguments.tensor(name, x, first, first_name).requires_grad and torch.is_grad_enabled():
             raise ValueError(
-                f"{name} requires grad, but this function has no backward pass; use "
+                f"{name} requires grad, but {caller} has no backward pass; use "
                 "torch.no_grad(), or detach it"
             )
 
 
-def _run(operator: Any, outputs: tuple[Tensor | None, ...], *inputs: object) -> None:
+def run_writer(operator: Any, outputs: tuple[Tensor | None, ...], *inputs: object) -> None:
+    """Runs an operator whose first arguments are the tensors that it writes."""
     try:
         operator(*outputs, *inputs)
     except RuntimeError as error:

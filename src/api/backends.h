@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/append.h"
+#include "core/compress.h"
 #include "core/fp8.h"
 #include "core/indexer.h"
 #include "core/key_segments.h"
@@ -24,6 +25,8 @@ struct Planners {
   Fp8Planner* fp8_attention;
   PreparePlan::Planner* prepare_query;
   WritePlan::Planner* write_cache;
+  CompressPlan::Planner* compress;
+  CompressBackwardPlan::Planner* compress_backward;
   IndexerBackendPlan::Planner* indexer;
   TopkBackendPlan::Planner* topk;
   SparsePlan::Planner* sparse_attention;

@@ -16,7 +16,7 @@ class EntryCache {
              int64_t page_size)
       : data_(static_cast<char*>(cache.data)), format_(format), dtype_(dtype) {
     const int bytes = format == ATTENTILE_WRITE_V4_PLAIN ? element_bytes(dtype) : 1;
-    pages_ = {Divisor(narrow(page_size)), cache.strides.batch * bytes};
+    pages_ = {Divisor(greater(narrow(page_size), 1)), cache.strides.batch * bytes};
     token_stride_bytes_ = cache.strides.token * bytes;
   }
 

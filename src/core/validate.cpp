@@ -341,20 +341,23 @@ Status validate_gradients(const AttentionProblem& problem, const AttentionTensor
 
 Status check_error_bits(uint32_t bits) {
   if (bits == 0) return {};
-  constexpr std::array kFaults{"cu_seqlens_q decreases, or leaves the range from 0 to q's tokens",
-                               "seqlens_q is negative, or exceeds its sequence's tokens",
-                               "max_seqlen_q is less than a sequence's length",
-                               "cu_seqlens_k decreases, or leaves the range from 0 to k's tokens",
-                               "seqlens_k is negative, or exceeds its sequence's tokens",
-                               "max_seqlen_k is less than a sequence's length",
-                               "page_table names a page outside the cache",
-                               "schedule was not made for this batch",
-                               "cu_seqlens decreases, or leaves the range from 0 to the new tokens",
-                               "seqlens_k is negative, or leaves no room for the new tokens",
-                               "a rotary position lies outside the rotary tables",
-                               "slots names a slot past the end of the cache",
-                               "starts, ends or seqlens_k give a range that leaves the keys",
-                               "compressed has too few entries, bad offsets or a bad page"};
+  constexpr std::array kFaults{
+      "cu_seqlens_q decreases, or leaves the range from 0 to q's tokens",
+      "seqlens_q is negative, or exceeds its sequence's tokens",
+      "max_seqlen_q is less than a sequence's length",
+      "cu_seqlens_k decreases, or leaves the range from 0 to k's tokens",
+      "seqlens_k is negative, or exceeds its sequence's tokens",
+      "max_seqlen_k is less than a sequence's length",
+      "page_table names a page outside the cache",
+      "schedule was not made for this batch",
+      "cu_seqlens decreases, or leaves the range from 0 to the new tokens",
+      "seqlens_k is negative, or leaves no room for the new tokens",
+      "a rotary position lies outside the rotary tables",
+      "slots names a slot past the end of the cache",
+      "starts, ends or seqlens_k give a range that leaves the keys",
+      "compressed has too few entries, bad offsets or a bad page",
+      "past_seqlens is negative, or the cache has no room for the new entries",
+      "state_rows names a row past the end of the state"};
   std::array<char, 360> text{};  // which leaves a Status room to count the rest
   int unnamed = 0;
   for (size_t bit = 0; bit < kFaults.size(); ++bit) {

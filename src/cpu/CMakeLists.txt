@@ -1,5 +1,5 @@
 target_sources(attentile PRIVATE attention.cpp backward.cpp instruction_sets.cpp key_split.cpp
-  run.cpp)
+  compress.cpp run.cpp)
 target_sources(attentile PRIVATE append.cpp fp8_attention.cpp indexer.cpp merge.cpp preparation.cpp
   quantise.cpp sparse.cpp two_segment.cpp)
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "core/append.h"
+#include "core/compress.h"
 #include "core/merge.h"
 #include "core/preparation.h"
 
@@ -10,5 +11,7 @@ AppendPlan::Planner plan_append;
 MergePlan::Planner plan_merge;
 PreparePlan::Planner plan_prepare_query;
 WritePlan::Planner plan_write_cache;
+CompressPlan::Planner plan_compress;
+CompressBackwardPlan::Planner plan_compress_backward;
 
 }  // namespace attentile::cpu

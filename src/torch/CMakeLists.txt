@@ -11,8 +11,8 @@ if(NOT EXISTS "${torch_dir}/include/torch/csrc/stable/c/shim.h")
 endif()
 
 add_library(attentile_torch SHARED
-  append.cpp arguments.cpp backward.cpp call.cpp checks.cpp cuda_driver.cpp decode.cpp forward.cpp
-  indexer.cpp inputs.cpp merge.cpp operand.cpp ops.cpp plan.cpp preparation.cpp runtime.cpp
+  append.cpp arguments.cpp backward.cpp call.cpp checks.cpp compress.cpp cuda_driver.cpp decode.cpp
+  forward.cpp indexer.cpp inputs.cpp merge.cpp operand.cpp ops.cpp plan.cpp preparation.cpp runtime.cpp
   sparse.cpp tensor.cpp two_segment.cpp)
 target_sources(attentile_torch PRIVATE sparse_call.cpp v4_attention.cpp)
 target_compile_definitions(attentile_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

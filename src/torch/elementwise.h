@@ -13,18 +13,23 @@
 namespace attentile::binding {
 
 // These plans take less time to make than to look up.
-template <class Problem, class Tensors>
-void plan_and_run(attentile_status (&planner)(const Problem*, attentile_plan**),
-                  attentile_status (&run)(const attentile_plan*, const Tensors*,
-                                          const attentile_stream*),
-                  Problem problem, const Tensors& tensors) {
+template <class Problem>
+auto make_plan(attentile_status (&planner)(const Problem*, attentile_plan**), Problem problem) {
   if (problem.device == ATTENTILE_DEVICE_CPU) {
     problem.cpu_threads = static_cast<int32_t>(torch::stable::get_num_threads());
   }
   attentile_plan* made = nullptr;
   check(planner(&problem, &made));
-  const std::unique_ptr<attentile_plan, decltype(&attentile_plan_destroy)> plan(
-      made, attentile_plan_destroy);
+  return std::unique_ptr<attentile_plan, decltype(&attentile_plan_destroy)>(made,
+                                                                            attentile_plan_destroy);
+}
+
+template <class Problem, class Tensors>
+void plan_and_run(attentile_status (&planner)(const Problem*, attentile_plan**),
+                  attentile_status (&run)(const attentile_plan*, const Tensors*,
+                                          const attentile_stream*),
+                  const Problem& problem, const Tensors& tensors) {
+  const auto plan = make_plan(planner, problem);
   const attentile_stream stream = current_stream(problem.device);
   check(run(plan.get(), &tensors, &stream));
 }

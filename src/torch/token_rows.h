@@ -23,6 +23,11 @@ inline constexpr int64_t kIndexTokenBytes = 132;
 inline constexpr int64_t kV4TokenBytes = 584;
 inline constexpr int64_t kRowAlignment = 16;
 
+inline void check_table_shape(const char* name, const Tensor& table) {
+  if (table.dim() == 2 && table.size(1) == kRopeDim) return;
+  reject_shape(name, table, "it must be [positions, 64]: 32 cosines, then 32 sines");
+}
+
 // The checks of a call, whose first input sets the device, the dtype and the number of tokens.
 class Checker {
  public:
@@ -59,9 +64,7 @@ class Checker {
   }
 
   attentile_dtype table(const char* name, const Tensor& tensor) const {
-    if (tensor.dim() != 2 || tensor.size(1) != kRopeDim) {
-      reject_shape(name, tensor, "it must be [positions, 64]: 32 cosines, then 32 sines");
-    }
+    check_table_shape(name, tensor);
     return parameter(name, tensor);
   }
 

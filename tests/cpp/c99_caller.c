@@ -4,6 +4,7 @@
 #include "attentile/attentile.h"
 #include "attentile/preparation.h"
 #include "attentile/two_segment.h"
+#include "attentile/v4_compress.h"
 
 /* One query over two equal keys, so the output is the mean of `values`. */
 attentile_status mean_in_c99(const float values[2], float* mean) {

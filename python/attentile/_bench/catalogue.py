@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from importlib.resources import files
 from typing import Any
 
+from attentile._bench.compress import Compress
 from attentile._bench.indexer import IndexerDecode, IndexerPrefill
 from attentile._bench.operator_rows import OperatorRow
 from attentile._bench.prepare_query import PrepareQuery
@@ -25,6 +26,7 @@ _MLA_SHAPE = {"hk": 1, "d": 576, "dv": 512, "page": 64}
 # An entry that names its family is an operator row, whose fields are the entry's.
 _OPERATORS: dict[str, Callable[..., OperatorRow]] = {
     "prepare_query": PrepareQuery,
+    "compress": Compress,
     "two_segment_decode": TwoSegmentDecode,
     "indexer_prefill": IndexerPrefill,
     "indexer_decode": IndexerDecode,
