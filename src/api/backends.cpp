@@ -9,10 +9,13 @@
 #include "cpu/attention.h"
 #include "cpu/elementwise.h"
 #include "cpu/indexer.h"
+#include "cpu/indexer_loss.h"
 #include "cpu/sparse.h"
+#include "cpu/sparse_backward.h"
 #include "cpu/two_segment.h"
 #include "hopper/attention.h"
 #include "hopper/indexer_plan.h"
+#include "hopper/sparse_backward_params.h"
 #include "hopper/sparse_params.h"
 #include "hopper/two_segment_params.h"
 #include "portable/elementwise.h"
@@ -34,8 +37,10 @@ constexpr Planners kCpuPlanners{cpu::plan_attention,
                                 cpu::plan_compress,
                                 cpu::plan_compress_backward,
                                 cpu::plan_indexer,
+                                cpu::plan_indexer_loss,
                                 cpu::plan_topk,
                                 cpu::plan_sparse_attention,
+                                cpu::plan_sparse_backward,
                                 cpu::plan_two_segment_attention};
 
 #ifdef ATTENTILE_WITH_HOPPER
@@ -49,8 +54,10 @@ constexpr Planners kHopperPlanners{hopper::plan_attention,
                                    portable::plan_compress,
                                    portable::plan_compress_backward,
                                    hopper::plan_indexer,
+                                   portable::plan_indexer_loss,
                                    hopper::plan_topk,
                                    hopper::plan_sparse_attention,
+                                   hopper::plan_sparse_backward,
                                    hopper::plan_two_segment_attention};
 constexpr const Planners* kHopper = &kHopperPlanners;
 #else

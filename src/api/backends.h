@@ -7,10 +7,12 @@
 #include "core/compress.h"
 #include "core/fp8.h"
 #include "core/indexer.h"
+#include "core/indexer_loss.h"
 #include "core/key_segments.h"
 #include "core/merge.h"
 #include "core/preparation.h"
 #include "core/problem.h"
+#include "core/sparse_backward.h"
 #include "core/status.h"
 #include "core/topk.h"
 #include "core/two_segment.h"
@@ -28,8 +30,10 @@ struct Planners {
   CompressPlan::Planner* compress;
   CompressBackwardPlan::Planner* compress_backward;
   IndexerBackendPlan::Planner* indexer;
+  LossPlan::Planner* indexer_loss;
   TopkBackendPlan::Planner* topk;
   SparsePlan::Planner* sparse_attention;
+  SparseBackwardPlan::Planner* sparse_backward;
   TwoSegmentPlan::Planner* two_segment_attention;
 };
 

@@ -5,8 +5,10 @@
 #include "cpu/backward_kernel.h"
 #include "cpu/fp8_kernel.h"
 #include "cpu/indexer_kernel.h"
+#include "cpu/indexer_loss.h"
 #include "cpu/kernel.h"
 #include "cpu/sparse.h"
+#include "cpu/sparse_backward.h"
 #include "cpu/two_segment.h"
 
 namespace attentile::cpu {
@@ -17,7 +19,9 @@ struct InstructionSet {
   const BackwardKernels* backward;
   Fp8Kernel* fp8;
   IndexerKernel* indexer;
+  const LossKernels* loss;
   SparseKernel* sparse;
+  SparseBackwardKernel* sparse_backward;
   TwoSegmentKernel* two_segment;
 };
 

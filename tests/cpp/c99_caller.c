@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "attentile/attentile.h"
+#include "attentile/indexer_loss.h"
 #include "attentile/preparation.h"
 #include "attentile/two_segment.h"
 #include "attentile/v4_compress.h"

@@ -2,6 +2,7 @@
 #include "api/backends.h"
 #include "hopper/attention.h"
 #include "hopper/indexer_plan.h"
+#include "hopper/sparse_backward_params.h"
 #include "hopper/sparse_params.h"
 #include "hopper/two_segment_params.h"
 #include "portable/elementwise.h"
@@ -19,8 +20,10 @@ const Planners kEmulatedHopperPlanners{hopper::plan_attention,
                                        portable::plan_compress,
                                        portable::plan_compress_backward,
                                        hopper::plan_indexer,
+                                       portable::plan_indexer_loss,
                                        hopper::plan_topk,
                                        hopper::plan_sparse_attention,
+                                       hopper::plan_sparse_backward,
                                        hopper::plan_two_segment_attention};
 
 }  // namespace attentile
