@@ -111,6 +111,7 @@ function(attentile_hopper_sources result extension)
                  hopper/two_segment_kernel
                  hopper/sparse_backward_kernel hopper/wide_backward_kernel
                  portable/append_kernel portable/convert_kernel portable/merge_kernel
+                 portable/compress_kernel portable/compress_backward_kernel
                  portable/indexer_loss_kernel
                  portable/prepare_query_kernel portable/write_cache_kernel)
     if(extension STREQUAL "cu")

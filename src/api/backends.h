@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "core/append.h"
+#include "core/compress.h"
 #include "core/fp8.h"
 #include "core/indexer.h"
 #include "core/indexer_loss.h"
@@ -26,6 +27,8 @@ struct Planners {
   Fp8Planner* fp8_attention;
   PreparePlan::Planner* prepare_query;
   WritePlan::Planner* write_cache;
+  CompressPlan::Planner* compress;
+  CompressBackwardPlan::Planner* compress_backward;
   IndexerBackendPlan::Planner* indexer;
   LossPlan::Planner* indexer_loss;
   TopkBackendPlan::Planner* topk;
