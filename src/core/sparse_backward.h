@@ -79,7 +79,8 @@ class TokenSlots {
       if (static_cast<uint32_t>(key) >= keys_.index_limit(kSegment, own_key_)) return kNone;
     }
     if (!segment.is_paged()) return run_.first_slots[kSegment] + key;
-    return segment.slot_in(*segment.page_of(run_.sequence, key), key);
+    const auto* page = reinterpret_cast<const int32_t*>(segment.page_address(run_.sequence, key));
+    return segment.slot_in(*page, key);
   }
 
   const KeySegments& keys_;
