@@ -2,8 +2,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstdio>
-#include <memory>
-#include <type_traits>
 
 #include "api/backends.h"
 #include "api/entry.h"
@@ -13,14 +11,24 @@
 #include "core/validate.h"
 
 namespace attentile {
-namespace {
 
-// The sizes of the first release's structs: no caller's are smaller.
-constexpr size_t kFirstProblemBytes = offsetof(AttentionProblem, reserved) + sizeof(int32_t);
-constexpr size_t kFirstTensorsBytes = offsetof(AttentionTensors, dropout_seed) + sizeof(void*);
-constexpr size_t kFirstGradientsBytes =
-    offsetof(AttentionGradients, d_mask) + sizeof(attentile_output);
-constexpr size_t kFirstMethodBytes = offsetof(Fp8Method, repair_tau) + sizeof(float);
+template <>
+constexpr size_t kFirstBytes<AttentionProblem> = ATTENTILE_END_OF(AttentionProblem, reserved);
+template <>
+constexpr size_t kFirstBytes<AttentionTensors> = ATTENTILE_END_OF(AttentionTensors, dropout_seed);
+template <>
+constexpr size_t kFirstBytes<AttentionGradients> = ATTENTILE_END_OF(AttentionGradients, d_mask);
+template <>
+constexpr size_t kFirstBytes<Fp8Method> = ATTENTILE_END_OF(Fp8Method, repair_tau);
+
+template <>
+void set_defaults(AttentionProblem& problem) {
+  problem.max_seqlen_q = problem.max_seqlen_k = -1;
+  problem.window_left = problem.window_right = -1;
+  problem.mask_batch = problem.mask_heads = problem.mask_tokens = 1;
+}
+
+namespace {
 
 constexpr Fp8Method kDefaultMethod{.struct_size = sizeof(Fp8Method),
                                    .qk_dtype = ATTENTILE_DTYPE_INT8,
@@ -30,67 +38,22 @@ constexpr Fp8Method kDefaultMethod{.struct_size = sizeof(Fp8Method),
                                    .diagonal_first = 0,
                                    .repair_tau = -1};
 
-AttentionProblem default_problem() {
-  AttentionProblem problem{};
-  problem.device = ATTENTILE_DEVICE_CPU;
-  problem.cpu_threads = 1;
-  problem.max_seqlen_q = problem.max_seqlen_k = -1;
-  problem.window_left = problem.window_right = -1;
-  problem.mask_batch = problem.mask_heads = problem.mask_tokens = 1;
-  return problem;
-}
-
-template <class Kind>
-using Planner = Status (*)(const AttentionProblem&, std::unique_ptr<Kind>&);
-
-Status read_problem(const AttentionProblem* given, AttentionProblem& problem) {
-  problem = default_problem();
-  ATTENTILE_TRY(read_versioned("problem", given, kFirstProblemBytes, problem));
-  return validate_problem(problem);
-}
-
-template <class Kind>
-Status make_plan(Planner<Kind> Planners::* planner, const AttentionProblem* given,
-                 attentile_plan** result) {
-  ATTENTILE_TRY(clear_result(result));
-  AttentionProblem problem;
-  ATTENTILE_TRY(read_problem(given, problem));
-  if constexpr (std::is_same_v<Kind, BackwardPlan>) ATTENTILE_TRY(validate_backward(problem));
-  std::unique_ptr<Kind> made;
-  ATTENTILE_TRY(plan_on_backend(planner, problem, made));
-  *result = new attentile_plan{problem, std::move(made)};
-  return {};
+Status validate_for_backward(AttentionProblem& problem) {
+  ATTENTILE_TRY(validate_problem(problem));
+  return validate_backward(problem);
 }
 
 Status make_fp8_plan(const AttentionProblem* given, const Fp8Method* method,
                      attentile_plan** result) {
   ATTENTILE_TRY(clear_result(result));
   Fp8Problem problem{{}, kDefaultMethod};
-  ATTENTILE_TRY(read_problem(given, problem));
+  ATTENTILE_TRY(read_problem<AttentionProblem>(given, problem));
+  ATTENTILE_TRY(validate_problem(problem));
   if (method != nullptr) {
-    ATTENTILE_TRY(read_versioned("method", method, kFirstMethodBytes, problem.method));
+    ATTENTILE_TRY(read_versioned("method", method, problem.method));
   }
   ATTENTILE_TRY(validate_fp8(problem));
-  std::unique_ptr<Fp8Plan> made;
-  ATTENTILE_TRY(plan_on_backend(&Planners::fp8_attention, problem, made));
-  *result = new attentile_plan{static_cast<const AttentionProblem&>(problem), std::move(made)};
-  return {};
-}
-
-Status check_workspace(const attentile_plan& plan, const void* workspace, size_t bytes) {
-  const size_t needed = plan.backend_plan->workspace_bytes();
-  const bool aligned = workspace != nullptr && reinterpret_cast<uintptr_t>(workspace) % 16 == 0;
-  if (needed == 0 || (aligned && bytes >= needed)) return {};
-  return invalid_argument("workspace is %zu bytes at %p; the plan needs %zu bytes, aligned to 16",
-                          bytes, workspace, needed);
-}
-
-// What every run starts with.
-template <class Kind>
-Status admit(const attentile_plan* plan, const char* maker, const AttentionTensors* given,
-             const Kind*& backend_plan, AttentionTensors& tensors) {
-  ATTENTILE_TRY(open_plan(plan, maker, backend_plan));
-  return read_versioned("tensors", given, kFirstTensorsBytes, tensors);
+  return plan_on_backend(&Planners::fp8_attention, problem, result);
 }
 
 template <class Kind>
@@ -100,8 +63,8 @@ Status run_forward(const attentile_plan* plan, const char* maker, const Attentio
   AttentionTensors tensors{};
   ATTENTILE_TRY(admit(plan, maker, given, forward, tensors));
   ATTENTILE_TRY(validate_tensors(plan->problem, tensors));
-  ATTENTILE_TRY(check_workspace(*plan, workspace, workspace_bytes));
-  return forward->run(tensors, workspace, stream != nullptr ? *stream : Stream{});
+  ATTENTILE_TRY(check_workspace(workspace, workspace_bytes, forward->workspace_bytes()));
+  return forward->run(tensors, workspace, or_default(stream));
 }
 
 Status run_schedule(const attentile_plan* plan, const AttentionTensors* given, int32_t* schedule,
@@ -116,7 +79,7 @@ Status run_schedule(const attentile_plan* plan, const AttentionTensors* given, i
     return invalid_argument("schedule is %zu bytes at %p; the plan needs %zu bytes, aligned to 4",
                             bytes, static_cast<void*>(schedule), needed);
   }
-  return forward->make_schedule(tensors, schedule, stream != nullptr ? *stream : Stream{});
+  return forward->make_schedule(tensors, schedule, or_default(stream));
 }
 
 Status run_backward(const attentile_plan* plan, const AttentionTensors* given_tensors,
@@ -127,10 +90,10 @@ Status run_backward(const attentile_plan* plan, const AttentionTensors* given_te
   ATTENTILE_TRY(admit(plan, "attentile_attention_backward_plan", given_tensors, backward, tensors));
   ATTENTILE_TRY(validate_tensors(plan->problem, tensors));
   AttentionGradients gradients{};
-  ATTENTILE_TRY(read_versioned("gradients", given_gradients, kFirstGradientsBytes, gradients));
+  ATTENTILE_TRY(read_versioned("gradients", given_gradients, gradients));
   ATTENTILE_TRY(validate_gradients(plan->problem, tensors, gradients));
-  ATTENTILE_TRY(check_workspace(*plan, workspace, workspace_bytes));
-  return backward->run(tensors, gradients, workspace, stream != nullptr ? *stream : Stream{});
+  ATTENTILE_TRY(check_workspace(workspace, workspace_bytes, backward->workspace_bytes()));
+  return backward->run(tensors, gradients, workspace, or_default(stream));
 }
 
 }  // namespace
@@ -150,7 +113,7 @@ attentile_status attentile_check_error_flag(uint32_t flag) {
 }
 
 void attentile_attention_problem_init(attentile_attention_problem* problem, size_t struct_size) {
-  attentile::write_versioned(attentile::default_problem(), problem, struct_size);
+  attentile::init_problem(problem, struct_size);
 }
 
 void attentile_attention_tensors_init(attentile_attention_tensors* tensors, size_t struct_size) {
@@ -196,8 +159,10 @@ attentile_status attentile_attention_schedule_run(const attentile_plan* plan,
 
 attentile_status attentile_attention_backward_plan(const attentile_attention_problem* problem,
                                                    attentile_plan** plan) {
-  return report(
-      [&] { return attentile::make_plan(&attentile::Planners::backward, problem, plan); });
+  return report([&] {
+    return attentile::make_plan(&attentile::Planners::backward, problem, plan,
+                                attentile::validate_for_backward);
+  });
 }
 
 size_t attentile_attention_backward_workspace_bytes(const attentile_plan* plan) {

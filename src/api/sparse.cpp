@@ -2,10 +2,7 @@
 #include "core/sparse.h"
 
 #include <cstddef>
-#include <cstdint>
-#include <memory>
 #include <type_traits>
-#include <utility>
 
 #include "api/backends.h"
 #include "api/entry.h"
@@ -16,77 +13,68 @@
 #include "core/v4_attention.h"
 
 namespace attentile {
-namespace {
 
-// The sizes of the first release's structs: no caller's are smaller.
-constexpr size_t kFirstProblemBytes = offsetof(SparseProblem, flash_mla_lse) + sizeof(int32_t);
-constexpr size_t kFirstTensorsBytes =
-    offsetof(SparseTensors, max_logits) + sizeof(attentile_output);
-constexpr size_t kFirstV4ProblemBytes = offsetof(V4Problem, num_splits) + sizeof(int32_t);
-constexpr size_t kFirstV4TensorsBytes = offsetof(V4Tensors, error_flag) + sizeof(uint32_t*);
-constexpr size_t kFirstGradientsBytes = offsetof(SparseGradients, d_sinks) + sizeof(float*);
-constexpr size_t kFirstV4GradientsBytes = offsetof(V4Gradients, d_sinks) + sizeof(float*);
+template <>
+constexpr size_t kFirstBytes<SparseProblem> = ATTENTILE_END_OF(SparseProblem, flash_mla_lse);
+template <>
+constexpr size_t kFirstBytes<SparseTensors> = ATTENTILE_END_OF(SparseTensors, max_logits);
+template <>
+constexpr size_t kFirstBytes<SparseGradients> = ATTENTILE_END_OF(SparseGradients, d_sinks);
+template <>
+constexpr size_t kFirstBytes<V4Problem> = ATTENTILE_END_OF(V4Problem, num_splits);
+template <>
+constexpr size_t kFirstBytes<V4Tensors> = ATTENTILE_END_OF(V4Tensors, error_flag);
+template <>
+constexpr size_t kFirstBytes<V4Gradients> = ATTENTILE_END_OF(V4Gradients, d_sinks);
 
-SparseProblem default_problem() {
-  SparseProblem problem{};
-  problem.device = ATTENTILE_DEVICE_CPU;
-  problem.cpu_threads = 1;
-  return problem;
-}
-
-V4Problem default_v4_problem() {
-  V4Problem problem{};
-  problem.device = ATTENTILE_DEVICE_CPU;
-  problem.cpu_threads = 1;
+template <>
+void set_defaults(V4Problem& problem) {
   problem.window = 128;
-  return problem;
 }
+
+namespace {
 
 // Each reads a caller's struct and checks it.
 Status read(const SparseProblem* given, SegmentedProblem& problem) {
-  problem = {default_problem(), {}};
-  ATTENTILE_TRY(read_versioned<SparseProblem>("problem", given, kFirstProblemBytes, problem));
+  ATTENTILE_TRY(read_problem<SparseProblem>(given, problem));
   return validate_problem(problem);
 }
 
 Status read(const V4Problem* given, SegmentedProblem& segmented) {
-  V4Problem problem = default_v4_problem();
-  ATTENTILE_TRY(read_versioned("problem", given, kFirstV4ProblemBytes, problem));
+  V4Problem problem{};
+  ATTENTILE_TRY(read_problem(given, problem));
   return validate_problem(problem, segmented);
 }
 
 Status read(const SegmentedProblem& problem, const SparseTensors* given,
             SegmentedTensors& tensors) {
-  ATTENTILE_TRY(read_versioned<SparseTensors>("tensors", given, kFirstTensorsBytes, tensors));
+  ATTENTILE_TRY(read_versioned<SparseTensors>("tensors", given, tensors));
   return validate_tensors(problem, tensors);
 }
 
 Status read(const SegmentedProblem& problem, const V4Tensors* given, SegmentedTensors& segmented) {
   V4Tensors tensors{};
-  ATTENTILE_TRY(read_versioned("tensors", given, kFirstV4TensorsBytes, tensors));
+  ATTENTILE_TRY(read_versioned("tensors", given, tensors));
   return validate_tensors(problem, tensors, segmented);
 }
 
 Status read(const SparseGradients* given, SparseGradients& gradients) {
-  return read_versioned("gradients", given, kFirstGradientsBytes, gradients);
+  return read_versioned("gradients", given, gradients);
 }
 
 Status read(const V4Gradients* given, SparseGradients& gradients) {
   V4Gradients v4{};
-  ATTENTILE_TRY(read_versioned("gradients", given, kFirstV4GradientsBytes, v4));
+  ATTENTILE_TRY(read_versioned("gradients", given, v4));
   gradients = {sizeof(gradients), v4.d_out, v4.d_lse, v4.d_q, v4.d_kv, v4.d_compressed, v4.d_sinks};
   return {};
 }
 
 template <class Problem>
-Status make_plan(const Problem* given, attentile_plan** result) {
+Status make_forward_plan(const Problem* given, attentile_plan** result) {
   ATTENTILE_TRY(clear_result(result));
   SegmentedProblem problem{};
   ATTENTILE_TRY(read(given, problem));
-  std::unique_ptr<SparsePlan> made;
-  ATTENTILE_TRY(plan_on_backend(&Planners::sparse_attention, problem, made));
-  *result = new attentile_plan{{}, std::move(made)};
-  return {};
+  return plan_on_backend(&Planners::sparse_attention, problem, result);
 }
 
 template <class Problem>
@@ -95,10 +83,7 @@ Status make_backward_plan(const Problem* given, attentile_plan** result) {
   SegmentedProblem problem{};
   ATTENTILE_TRY(read(given, problem));
   ATTENTILE_TRY(validate_backward(problem));
-  std::unique_ptr<SparseBackwardPlan> made;
-  ATTENTILE_TRY(plan_on_backend(&Planners::sparse_backward, problem, made));
-  *result = new attentile_plan{{}, std::move(made)};
-  return {};
+  return plan_on_backend(&Planners::sparse_backward, problem, result);
 }
 
 // The two operators have plans of one class, which only their problems tell apart.
@@ -107,14 +92,6 @@ Status open_own_plan(const attentile_plan* plan, bool is_v4, const char* maker, 
   ATTENTILE_TRY(open_plan(plan, maker, own));
   if (own->problem().v4.has_value() == is_v4) return {};
   return invalid_argument("plan is of another kind; this run takes one from %s", maker);
-}
-
-Status check_workspace(const BackendPlan& plan, const void* workspace, size_t bytes) {
-  const size_t needed = plan.workspace_bytes();
-  const bool aligned = workspace != nullptr && reinterpret_cast<uintptr_t>(workspace) % 16 == 0;
-  if (needed == 0 || (aligned && bytes >= needed)) return {};
-  return invalid_argument("workspace is %zu bytes at %p; the plan needs %zu bytes, aligned to 16",
-                          bytes, workspace, needed);
 }
 
 template <class Tensors>
@@ -126,8 +103,8 @@ Status run(const attentile_plan* plan, const Tensors* given, void* workspace, si
       plan, kIsV4, kIsV4 ? "attentile_v4_attention_plan" : "attentile_sparse_attention_plan", own));
   SegmentedTensors tensors{};
   ATTENTILE_TRY(read(own->problem(), given, tensors));
-  ATTENTILE_TRY(check_workspace(*own, workspace, bytes));
-  return own->run(tensors, workspace, stream != nullptr ? *stream : Stream{});
+  ATTENTILE_TRY(check_workspace(workspace, bytes, own->workspace_bytes()));
+  return own->run(tensors, workspace, or_default(stream));
 }
 
 template <class Tensors, class Gradients>
@@ -145,8 +122,8 @@ Status run_backward(const attentile_plan* plan, const Tensors* given,
   SparseGradients gradients{};
   ATTENTILE_TRY(read(given_gradients, gradients));
   ATTENTILE_TRY(validate_gradients(own->problem(), tensors, gradients));
-  ATTENTILE_TRY(check_workspace(*own, workspace, bytes));
-  return own->run(tensors, gradients, workspace, stream != nullptr ? *stream : Stream{});
+  ATTENTILE_TRY(check_workspace(workspace, bytes, own->workspace_bytes()));
+  return own->run(tensors, gradients, workspace, or_default(stream));
 }
 
 }  // namespace
@@ -154,7 +131,7 @@ Status run_backward(const attentile_plan* plan, const Tensors* given,
 
 void attentile_sparse_attention_problem_init(attentile_sparse_attention_problem* problem,
                                              size_t struct_size) {
-  attentile::write_versioned(attentile::default_problem(), problem, struct_size);
+  attentile::init_problem(problem, struct_size);
 }
 
 void attentile_sparse_attention_tensors_init(attentile_sparse_attention_tensors* tensors,
@@ -164,7 +141,7 @@ void attentile_sparse_attention_tensors_init(attentile_sparse_attention_tensors*
 
 attentile_status attentile_sparse_attention_plan(const attentile_sparse_attention_problem* problem,
                                                  attentile_plan** plan) {
-  return attentile::report([&] { return attentile::make_plan(problem, plan); });
+  return attentile::report([&] { return attentile::make_forward_plan(problem, plan); });
 }
 
 size_t attentile_sparse_attention_workspace_bytes(const attentile_plan* plan) {
@@ -181,7 +158,7 @@ attentile_status attentile_sparse_attention_run(const attentile_plan* plan,
 
 void attentile_v4_attention_problem_init(attentile_v4_attention_problem* problem,
                                          size_t struct_size) {
-  attentile::write_versioned(attentile::default_v4_problem(), problem, struct_size);
+  attentile::init_problem(problem, struct_size);
 }
 
 void attentile_v4_attention_tensors_init(attentile_v4_attention_tensors* tensors,
@@ -191,7 +168,7 @@ void attentile_v4_attention_tensors_init(attentile_v4_attention_tensors* tensors
 
 attentile_status attentile_v4_attention_plan(const attentile_v4_attention_problem* problem,
                                              attentile_plan** plan) {
-  return attentile::report([&] { return attentile::make_plan(problem, plan); });
+  return attentile::report([&] { return attentile::make_forward_plan(problem, plan); });
 }
 
 size_t attentile_v4_attention_workspace_bytes(const attentile_plan* plan) {
