@@ -75,12 +75,12 @@ Status launch_list_inversion(ptx::Launch launch, const SparseBackwardParams& par
                              bool deterministic) {
   const int64_t slots = params.call.shape.slots;
   const int64_t tokens = params.tokens;
+  const int64_t entries = tokens * params.call.shape.entries;
   if (params.is_first_round) ATTENTILE_TRY(launch_threads<clear_counts>(launch, slots, params));
   ATTENTILE_TRY(launch_threads<count_entries>(launch, tokens * kListThreads, params));
   ATTENTILE_TRY(launch_threads<assign_places>(launch, slots, params));
-  if (!deterministic) return {};
-  ATTENTILE_TRY(launch_threads<list_entries>(launch, tokens * params.call.shape.entries, params));
-  return launch_threads<rank_in_order>(launch, tokens * params.call.shape.entries, params);
+  ATTENTILE_TRY(launch_threads<list_entries>(launch, entries, params));
+  return deterministic ? launch_threads<sort_entries>(launch, entries, params) : Status();
 }
 
 Status launch_terms(ptx::Launch launch, const SparseBackwardParams& params) {

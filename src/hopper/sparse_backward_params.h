@@ -28,7 +28,8 @@ struct InvertedLists {
   uint32_t* counts;       // by slot; zeros between rounds
   SlotPlaces* places;     // by slot
   uint32_t* used_places;  // one number
-  uint32_t* entries;      // by place, in the deterministic mode
+  uint32_t* entries;      // by place
+  uint32_t* summed;       // `entries` itself, or a copy with each slot's in ascending order
 };
 
 // One round of tokens.
@@ -39,9 +40,9 @@ struct SparseBackwardParams {
   attentile_input d_out_tail;  // the last 64 channels: d_out's own, or `turned`
   uint16_t* turned;            // [token][head][64], if the output was turned back
   InvertedLists lists;
-  // A row of head_dim for each place and tile of heads. Each 32 columns lie as a quad holds them.
+  // A row of head_dim for each entry and tile of heads. Each 32 columns lie as a quad holds them.
   uint16_t* terms;
-  float* sums;  // by slot, in the same order; they carry from one round to the next
+  float* sums;  // by slot, with the same columns; they carry from one round to the next
   int32_t first_token = 0;
   int32_t tokens = 0;
   bool is_first_round = false;
@@ -49,6 +50,9 @@ struct SparseBackwardParams {
 
   ATTENTILE_HOST_DEVICE TokenPlace token(int32_t in_round) const {
     return call.shape.place(first_token + in_round);
+  }
+  ATTENTILE_HOST_DEVICE int32_t term_row(int32_t entry, int32_t head_tile) const {
+    return entry * head_tiles.value() + head_tile;
   }
   ATTENTILE_HOST_DEVICE int32_t works() const { return tokens * head_tiles.value(); }
 };

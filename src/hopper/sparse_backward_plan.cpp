@@ -1,7 +1,7 @@
 // The plan of sparse attention's backward pass, and the launches of one run.
 //
 // Adding each entry's term to FP32 sums in memory would move 4 KiB for it, whenever the sums
-// outgrow L2. So the term is written once, in 16 bits and beside the others of its slot, and read
+// outgrow L2. So the term is written once, in 16 bits and in the order of the lists, and gathered
 // once. To bound the memory for that, the tokens are taken in rounds.
 #include <cinttypes>
 #include <cstdint>
@@ -26,8 +26,9 @@ int64_t token_terms(const SparseBackwardShape& shape) {
 
 // Whole waves of works. Every round passes over the sums, so its terms should far outweigh those.
 int32_t round_tokens(const SparseBackwardShape& shape, const ptx::DeviceInfo& device) {
-  const int64_t usual_bytes = 10 * device.l2_bytes;
-  const int64_t most_bytes = 4 * usual_bytes;
+  const int64_t sum_bytes = int64_t{shape.slots} * shape.head_dim * 4;
+  const int64_t most_bytes = 40 * device.l2_bytes;
+  const int64_t usual_bytes = clamped(24 * sum_bytes, 10 * device.l2_bytes, most_bytes);
   const int64_t token_bytes = greater<int64_t>(token_terms(shape), 1) * shape.head_dim * 2;
   const int64_t works = usual_bytes / token_bytes * head_tiles(shape);
   const int64_t waves = greater<int64_t>(works / device.multiprocessors, 1);
@@ -59,7 +60,9 @@ class Plan final : public SparseBackwardPlan {
     at_.lengths = workspace_.add(round_tokens_ * sizeof(uint32_t));
     at_.counts = workspace_.add(slots * sizeof(uint32_t));
     at_.places = workspace_.add(slots * sizeof(SlotPlaces));
-    at_.entries = workspace_.add(problem.deterministic != 0 ? entries * sizeof(uint32_t) : 0);
+    at_.entries = workspace_.add(entries * sizeof(uint32_t));
+    at_.summed =
+        problem.deterministic != 0 ? workspace_.add(entries * sizeof(uint32_t)) : at_.entries;
     at_.used_places = workspace_.add(sizeof(uint32_t));
   }
 
@@ -103,7 +106,7 @@ class Plan final : public SparseBackwardPlan {
  private:
   struct Offsets {
     size_t terms, sums, turned, statistics;
-    size_t slots, ranks, lengths, counts, places, entries, used_places;
+    size_t slots, ranks, lengths, counts, places, entries, summed, used_places;
   };
 
   static Status check_layouts(const SegmentedTensors& tensors, const SparseGradients& gradients) {
@@ -141,7 +144,8 @@ class Plan final : public SparseBackwardPlan {
                       .counts = part_of<uint32_t>(workspace, at_.counts),
                       .places = part_of<SlotPlaces>(workspace, at_.places),
                       .used_places = part_of<uint32_t>(workspace, at_.used_places),
-                      .entries = part_of<uint32_t>(workspace, at_.entries)},
+                      .entries = part_of<uint32_t>(workspace, at_.entries),
+                      .summed = part_of<uint32_t>(workspace, at_.summed)},
             .terms = part_of<uint16_t>(workspace, at_.terms),
             .sums = part_of<float>(workspace, at_.sums)};
   }

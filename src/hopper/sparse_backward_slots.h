@@ -1,5 +1,5 @@
-// The slots' side of sparse attention's backward pass. Before the products, small kernels give the
-// entries that name one slot consecutive places. After them, one kernel adds up each slot's terms.
+// The slots' side of sparse attention's backward pass. Before the products, small kernels list the
+// entries that name each slot. After them, one kernel gathers and adds up each slot's terms.
 #pragma once
 
 #include <bit>
@@ -72,8 +72,7 @@ static void assign_places(const ATTENTILE_GRID_CONSTANT SparseBackwardParams par
   lists.counts[slot] = 0;
 }
 
-// The deterministic mode ranks each slot's entries anew, in their own order. First a thread takes
-// an entry, and then a place.
+// A thread takes an entry.
 ATTENTILE_KERNEL(kListThreads)
 static void list_entries(const ATTENTILE_GRID_CONSTANT SparseBackwardParams params) {
   const InvertedLists& lists = params.lists;
@@ -84,8 +83,9 @@ static void list_entries(const ATTENTILE_GRID_CONSTANT SparseBackwardParams para
   lists.entries[lists.places[slot].first + lists.ranks[entry]] = entry;
 }
 
+// For the deterministic mode. A thread takes a place.
 ATTENTILE_KERNEL(kListThreads)
-static void rank_in_order(const ATTENTILE_GRID_CONSTANT SparseBackwardParams params) {
+static void sort_entries(const ATTENTILE_GRID_CONSTANT SparseBackwardParams params) {
   const InvertedLists& lists = params.lists;
   const uint32_t place = enter_list_kernel();
   if (place >= *lists.used_places) return;
@@ -94,7 +94,7 @@ static void rank_in_order(const ATTENTILE_GRID_CONSTANT SparseBackwardParams par
   const uint32_t* const rivals = lists.entries + places.first;
   uint32_t rank = 0;
   for (uint32_t other = 0; other < places.count; ++other) rank += rivals[other] < entry ? 1 : 0;
-  lists.ranks[entry] = rank;
+  lists.summed[places.first + rank] = entry;
 }
 
 struct alignas(16) EightSums {
@@ -114,17 +114,28 @@ ATTENTILE_DEVICE void sum_slot(const SparseBackwardParams& params, int32_t slot,
   EightSums sums{};
   if (has_columns && !params.is_first_round) sums = carried();
 
-  const int32_t tiles = params.head_tiles.value();
-  const int64_t row_bytes = width * sizeof(Element);
-  uintptr_t term = reinterpret_cast<uintptr_t>(params.terms) + column * sizeof(Element) +
-                   int64_t{places.first} * tiles * row_bytes;
+  // Each lane looks up one term of a batch, a batch ahead.
+  const Divisor& tiles = params.head_tiles;
+  const int32_t count = static_cast<int32_t>(places.count) * tiles.value();
+  const int own = ptx::lane_index() % kTermsInFlight;
+  const auto entry_of = [&](int32_t term) {
+    const int64_t place = int64_t{places.first} + tiles.quotient(term);
+    const auto summed = reinterpret_cast<uintptr_t>(params.lists.summed);
+    return ptx::load_or(int32_t{0}, term < count, summed + place * sizeof(uint32_t));
+  };
+  const auto row_bytes = static_cast<uint32_t>(width * sizeof(Element));
+  const uintptr_t first_row = reinterpret_cast<uintptr_t>(params.terms) + column * sizeof(Element);
+  int32_t own_entry = entry_of(own);
   ATTENTILE_NO_UNROLL
-  for (int32_t left = static_cast<int32_t>(places.count) * tiles; left > 0;
-       left -= kTermsInFlight) {
+  for (int32_t first = 0; first < count; first += kTermsInFlight) {
+    const uint32_t own_row = params.term_row(own_entry, tiles.remainder(first + own));
+    own_entry = entry_of(first + kTermsInFlight + own);
+    const int32_t left = has_columns ? count - first : 0;
     tile::Chunk terms[kTermsInFlight];
     ATTENTILE_UNROLL
-    for (int i = 0; i < kTermsInFlight; ++i, term += row_bytes) {
-      ptx::load_if(has_columns && i < left, terms[i].words, term);
+    for (int i = 0; i < kTermsInFlight; ++i) {
+      const uint64_t row = ptx::shuffle(own_row, i);
+      ptx::load_if(i < left, terms[i].words, first_row + row * row_bytes);
     }
     ATTENTILE_UNROLL
     for (int i = 0; i < 8 * kTermsInFlight; ++i) {

@@ -11,7 +11,8 @@
 //
 // Barriers. Three named ones pass the weights and the scores' gradients between the two consumers.
 //
-// Bound. The tensor cores, and memory: a step writes as many bytes as it gathers.
+// Bound. The tensor cores, and memory: a step writes as many bytes as it gathers. The terms
+// stream through L2, so as to leave the keys there.
 #pragma once
 
 #include <cstdint>
@@ -19,8 +20,8 @@
 #include "hopper/sparse_backward_params.h"
 #include "ptx/async_copy.h"
 #include "ptx/gather.h"
-#include "ptx/global.h"
 #include "ptx/math.h"
+#include "ptx/streaming_store.h"
 #include "ptx/thread.h"
 #include "tile/pipeline.h"
 #include "tile/product.h"
@@ -139,14 +140,10 @@ class TermsLoader {
     const InvertedLists& lists = params_.lists;
     const int32_t entry = work.in_round * params_.call.shape.entries + first + own_row();
     const int32_t slot = first + own_row() < work.length ? lists.slots[entry] : TokenSlots::kNone;
-    uintptr_t key = 0;
-    int32_t term_row = -1;
-    if (slot != TokenSlots::kNone) {
-      key = params_.call.keys.address(slot);
-      const auto place = static_cast<int32_t>(lists.places[slot].first + lists.ranks[entry]);
-      term_row = place * params_.head_tiles.value() + work.head_tile;
-    }
-    const uint32_t live = ptx::ballot(term_row >= 0) & ((1U << kWarpRows) - 1);
+    const bool is_live = slot != TokenSlots::kNone;
+    const uintptr_t key = is_live ? params_.call.keys.address(slot) : 0;
+    const int32_t term_row = is_live ? params_.term_row(entry, work.head_tile) : -1;
+    const uint32_t live = ptx::ballot(is_live) & ((1U << kWarpRows) - 1);
     prefetch(key, kWidth);
 
     shared_.keys_pipeline.wait_empty(keys_at_);
@@ -234,12 +231,14 @@ class TermsConsumer {
     add_to_d_q();
     shared_.keys_pipeline.release(keys_at_);
     keys_at_.advance();
-    ATTENTILE_NO_UNROLL  // or the compiler overlaps two slices, and spills
-        for (int first = kFirstChannel; first < kFirstChannel + kHalf; first += kSlice) {
+    // Unrolled, two slices would overlap, and spill.
+    ATTENTILE_NO_UNROLL
+    for (int first = kFirstChannel; first < kFirstChannel + kHalf; first += kSlice) {
       write_slice<kSlice, true>(first, term_rows);
     }
-    if constexpr (kHasRope && kIsFirst)
+    if constexpr (kHasRope && kIsFirst) {
       write_slice<kRopeChannels, false>(kLatentChannels, term_rows);
+    }
   }
 
   ATTENTILE_DEVICE void write_weights() {
@@ -332,7 +331,7 @@ class TermsConsumer {
           const int slot = 8 * group + 2 * word;
           chunk.words[word] = ptx::pack<Element>(terms.at(row, slot), terms.at(row, slot + 1));
         }
-        ptx::store_if(term_rows[row] >= 0, target + 32 * group, chunk.words);
+        ptx::store_streaming_if(term_rows[row] >= 0, target + 32 * group, chunk.words);
       }
     }
   }

@@ -1,6 +1,7 @@
 #include "harness.h"
 #include "ptx/early_load.h"
 #include "ptx/global.h"
+#include "ptx/streaming_store.h"
 #include "ptx/tma.h"
 
 namespace attentile::test::global_test {
@@ -36,6 +37,17 @@ ATTENTILE_KERNEL(32) void store_chunks(int* out) {
 
 TEST_F(Global, StoresFourWordsOnlyWhereAsked) {
   EXPECT_EQ(output_of<store_chunks>({1, 32}, 128),
+            tabulate(128, [](int i) { return i / 4 % 3 == 0 ? 1 + i : 0; }));
+}
+
+ATTENTILE_KERNEL(32) void stream_chunks(int* out) {
+  const uint32_t first = 4 * ptx::lane_index();
+  ptx::store_streaming_if(first % 3 == 0, out + first,
+                          {first + 1, first + 2, first + 3, first + 4});
+}
+
+TEST_F(Global, StreamsFourWordsOnlyWhereAsked) {
+  EXPECT_EQ(output_of<stream_chunks>({1, 32}, 128),
             tabulate(128, [](int i) { return i / 4 % 3 == 0 ? 1 + i : 0; }));
 }
 
