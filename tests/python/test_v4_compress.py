@@ -398,9 +398,9 @@ def test_long_packed_prefill(kind):
 
 @gpu_only
 def test_offsets_past_32_bits():
-    given = tokens(CSA, 1, 8) | parameters(CSA)
-    cache = torch.zeros(2**32 // 584 + 9, 2, 584, dtype=torch.uint8, device=DEVICE)
-    far = torch.empty(8, 2**28, device=DEVICE)[None, :, :1024].copy_(given["content"])
+    given = tokens(CSA, 1, 8, dtype=BF16) | parameters(CSA)
+    cache = torch.zeros(2**31 // 584 + 9, 2, 584, dtype=torch.uint8, device=DEVICE)
+    far = given["content"].new_empty(8, 5 * 2**26)[None, :, :1024].copy_(given["content"])
     v4.compress(**given | {"content": far}, cache=cache, page_table=lengths([[len(cache) - 1]]))
     assert torch.equal(cache[-1:], cache_formats.pack_v4(v4.compress(**given)))
 
