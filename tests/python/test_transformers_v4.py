@@ -10,6 +10,7 @@ from attentile import mla
 from harness import cpu_only
 from models import SMALL, TOKENS, Models
 from models import calls as calls
+from test_transformers_training import assert_trains_alike
 
 WINDOW, TOPK, HEAVY_RATIO = 6, 2, 8
 CONFIG = {
@@ -33,8 +34,8 @@ CONFIG = {
     "index_topk": TOPK,
     "mlp_layer_types": ["moe"] * 3,
     "moe_intermediate_size": 32,
-    "n_routed_experts": 1,
-    "num_experts_per_tok": 1,
+    "n_routed_experts": 2,
+    "num_experts_per_tok": 2,  # All, so that rounding flips no routing.
     "hc_mult": 2,
     "hc_sinkhorn_iters": 2,
 }
@@ -168,3 +169,19 @@ def test_autocast():
             return model(tokens).logits.float()
 
     assert_match(models, run)
+
+
+@pytest.mark.parametrize(("side", "checkpointed"), [("none", True), ("left", False)])
+def test_gradients_match(side, checkpointed, lists):
+    models = v4_models()
+    tokens, mask = models.tokens(), models.padding(side)
+
+    def run(model):
+        return model(tokens, attention_mask=mask, use_cache=False).logits
+
+    share_selections(models, run)
+    if checkpointed:
+        models.ours.train().gradient_checkpointing_enable()
+    assert_trains_alike(models, run)
+    assert len(lists) == (6 if checkpointed else 3)
+    assert all(layer.self_attn.sinks.grad.all() for layer in models.ours.model.layers)
