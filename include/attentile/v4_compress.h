@@ -46,7 +46,7 @@ typedef struct attentile_v4_compress_problem {
   int64_t head_dim;      /* 512 or 128 */
   int64_t rotary_tokens; /* the positions in the table */
 
-  int64_t state_rows;
+  int64_t state_rows;   /* how many the state has */
   int64_t state_tokens; /* 0: there is no state. Else at least an entry's members, 8 or 128 */
 
   /* V4_PLAIN, the default. V4_584_BYTES needs a head_dim of 512, and INDEXER one of 128; both

@@ -88,7 +88,7 @@ ATTENTILE_DEVICE void write_members(const Params& params, const PoolRole& role,
   ATTENTILE_NO_UNROLL
   for (int first = greater(role.members.begin, pooling.first_member(entry));
        first < role.members.end; first += kRoundMembers) {
-    const Round<Element> round(params.map, tokens, entry, first, role.strip);
+    const Round<Element> round(params.map, tokens, entry, first, role.strip, Reads::kOnce);
     const int column = pooling.column(first) + quad_channel(role.strip);
     ATTENTILE_UNROLL
     for (int member = 0; member < kRoundMembers; ++member) {
@@ -125,7 +125,7 @@ ATTENTILE_DEVICE void differentiate_tile(const Params& params, const PoolRole& r
                offset_of(strides, place.page, place.token, 0) + quad_channel(role.strip));
     angles.load_angles(map.tensors().rotary_table, params.rotary_dtype,
                        entry * map.pooling().ratio);
-    pool = pool_members<Element>(map, role, tile.tokens, entry);
+    pool = pool_members<Element>(map, role, tile.tokens, entry, Reads::kAgain);
   }
   ptx::sync_block();
   pool = ptx::shared_storage<Shared>().exchange.merge_slices(params.tiling, role, pool);
@@ -188,8 +188,9 @@ ATTENTILE_DEVICE void add_parts(const Params& params, int warp) {
   warp_sums.at[warp][lane_in_warp()] = sum;
   ptx::sync_block();
   if (warp != 0) return;
-  for (int other = 1; other < kFinishWarps; ++other)
+  for (int other = 1; other < kFinishWarps; ++other) {
     add_to(sum, warp_sums.at[other][lane_in_warp()]);
+  }
   float* total = row < pooling.members()
                      ? params.gradients.d_position_bias + pooling.bias_offset(row)
                      : params.gradients.d_norm_weight;

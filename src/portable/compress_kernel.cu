@@ -1,6 +1,7 @@
 // V4's compressor on the GPU, in one launch; see portable/compress_pool.h for the warps' roles. A
 // cluster takes one tile. A prefill is bound by reading the tokens, each byte of them once, with
-// three blocks to a multiprocessor and up to 32 KB under way in each.
+// three blocks to a multiprocessor and up to 32 KB under way in each. They pass L1 by, so that the
+// bias stays there: at ratio 128, L2 would otherwise have to serve half as many bytes again.
 //
 // Only a sequence's first two entries can have members in the state, and both are in its first
 // tile. So that tile also updates the state, each block the columns that it alone reads.
@@ -47,10 +48,11 @@ ATTENTILE_DEVICE void write_entries(const Params& params, const PoolRole& role,
   LoadedPairs gains;
   LoadedPairs angles;
   if (has_entry) {
-    pool = pool_members<Element>(map, role, tile.tokens, entry);
-    if (normalises) gains.load(tensors.norm_weight, params.norm_dtype, quad_channel(role.strip));
+    // These two miss the caches, so they travel with the first members.
     angles.load_angles(tensors.rotary_table, params.rotary_dtype, entry * map.pooling().ratio);
     place = map.place(tile.tokens, entry);
+    pool = pool_members<Element>(map, role, tile.tokens, entry, Reads::kOnce);
+    if (normalises) gains.load(tensors.norm_weight, params.norm_dtype, quad_channel(role.strip));
   }
 
   Quad quad = exchange.merge_slices(params.tiling, role, pool).means();
@@ -144,8 +146,9 @@ class Plan final : public CompressPlan {
                              .stream = stream.cuda_stream};
     ptx::DeviceScope scope;
     ATTENTILE_TRY(scope.enter(problem().device));
-    if (problem().dtype == ATTENTILE_DTYPE_FP32)
+    if (problem().dtype == ATTENTILE_DTYPE_FP32) {
       return ptx::launch<compress<float>>(launch, params);
+    }
     return problem().dtype == ATTENTILE_DTYPE_BF16 ? ptx::launch<compress<Bf16>>(launch, params)
                                                    : ptx::launch<compress<Fp16>>(launch, params);
   }

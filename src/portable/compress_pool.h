@@ -68,7 +68,7 @@ template <class Element>
 class Round {
  public:
   ATTENTILE_DEVICE Round(const CompressMap& map, const NewTokens& tokens, int32_t entry,
-                         int first_member, int strip) {
+                         int first_member, int strip, Reads reads) {
     const Pooling& pooling = map.pooling();
     const CompressTensors& tensors = map.tensors();
     const int32_t position = pooling.position(entry, first_member);
@@ -77,8 +77,8 @@ class Round {
       const auto [content, gate] = map.new_rows<Element>(tokens, position);
       ATTENTILE_UNROLL
       for (int i = 0; i < kRoundMembers; ++i) {
-        gate_[i].load(gate + column + i * tensors.gate.strides.token);
-        content_[i].load(content + column + i * tensors.content.strides.token);
+        gate_[i].load(gate + column + i * tensors.gate.strides.token, reads);
+        content_[i].load(content + column + i * tensors.content.strides.token, reads);
       }
     } else {
       ATTENTILE_UNROLL
@@ -171,12 +171,12 @@ struct Pool {
 // The warp's own members of the entry.
 template <class Element>
 ATTENTILE_DEVICE Pool pool_members(const CompressMap& map, const PoolRole& role,
-                                   const NewTokens& tokens, int32_t entry) {
+                                   const NewTokens& tokens, int32_t entry, Reads reads) {
   Pool pool;
   ATTENTILE_NO_UNROLL
   for (int member = greater(role.members.begin, map.pooling().first_member(entry));
        member < role.members.end; member += kRoundMembers) {
-    pool.add(Round<Element>(map, tokens, entry, member, role.strip));
+    pool.add(Round<Element>(map, tokens, entry, member, role.strip, reads));
   }
   return pool;
 }

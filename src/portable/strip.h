@@ -49,12 +49,16 @@ ATTENTILE_DEVICE Quad unpacked(uint32_t low, uint32_t high) {
   });
 }
 
+enum class Reads : uint8_t { kOnce, kAgain };
+
 // A quad as memory holds it, so that all loads are under way before any is waited for.
 template <class Element>
 struct LoadedQuad {
   uint32_t words[sizeof(Element)];
 
-  ATTENTILE_DEVICE void load(const Element* source) { ptx::load_early(source, words); }
+  ATTENTILE_DEVICE void load(const Element* source, Reads reads = Reads::kAgain) {
+    reads == Reads::kOnce ? ptx::load_once(source, words) : ptx::load_early(source, words);
+  }
 
   ATTENTILE_DEVICE Quad values() const {
     if constexpr (std::is_same_v<Element, float>) {

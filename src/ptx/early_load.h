@@ -21,4 +21,17 @@ ATTENTILE_DEVICE void load_early(const void* source, uint32_t (&words)[4]) {
                : "l"(source));
 }
 
+// Likewise for bytes that are not read again, which then push nothing out of L1.
+ATTENTILE_DEVICE void load_once(const void* source, uint32_t (&words)[2]) {
+  asm volatile("ld.relaxed.cta.global.L1::no_allocate.v2.b32 {%0, %1}, [%2];"
+               : "=r"(words[0]), "=r"(words[1])
+               : "l"(source));
+}
+
+ATTENTILE_DEVICE void load_once(const void* source, uint32_t (&words)[4]) {
+  asm volatile("ld.relaxed.cta.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(source));
+}
+
 }  // namespace attentile::ptx

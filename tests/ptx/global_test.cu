@@ -51,22 +51,27 @@ TEST_F(Global, PeeksAtAWord) {
             tabulate(64, [](int i) { return 7 * (i < 32 ? i : (i - 32) ^ 1); }));
 }
 
+template <bool kOnce>
 ATTENTILE_KERNEL(32) void load_neighbours_words(int* out) {
   const int lane = ptx::lane_index();
   for (int i = 4 * lane; i < 4 * lane + 4; ++i) out[i] = 7 * i;
   ptx::sync_block();
   uint32_t four[4];
   uint32_t two[2];
-  ptx::load_early(out + 4 * (lane ^ 1), four);
-  ptx::load_early(out + 2 * (lane ^ 1), two);
+  const auto load = [](const int* source, auto& words) {
+    kOnce ? ptx::load_once(source, words) : ptx::load_early(source, words);
+  };
+  load(out + 4 * (lane ^ 1), four);
+  load(out + 2 * (lane ^ 1), two);
   for (int i = 0; i < 4; ++i) out[128 + 4 * lane + i] = static_cast<int>(four[i]);
   for (int i = 0; i < 2; ++i) out[256 + 2 * lane + i] = static_cast<int>(two[i]);
 }
 
 TEST_F(Global, LoadsFourOrTwoWordsEarly) {
   const auto source = [](int i) { return i < 128 ? i : (i % 128) ^ (i < 256 ? 4 : 2); };
-  EXPECT_EQ(output_of<load_neighbours_words>({1, 32}, 320),
-            tabulate(320, [&](int i) { return 7 * source(i); }));
+  const auto expected = tabulate(320, [&](int i) { return 7 * source(i); });
+  EXPECT_EQ(output_of<load_neighbours_words<false>>({1, 32}, 320), expected);
+  EXPECT_EQ(output_of<load_neighbours_words<true>>({1, 32}, 320), expected);
 }
 
 ATTENTILE_KERNEL(32) void signal_and_count(uint32_t* out) {

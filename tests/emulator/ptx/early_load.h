@@ -18,4 +18,9 @@ void load_early(const void* source, uint32_t (&words)[kWords]) {
   std::memcpy(words, source, sizeof(words));
 }
 
+template <int kWords>
+void load_once(const void* source, uint32_t (&words)[kWords]) {
+  load_early(source, words);
+}
+
 }  // namespace attentile::ptx
