@@ -38,6 +38,7 @@ typedef struct attentile_two_segment_attention_problem {
   attentile_sink_mode sink_mode;
   int32_t has_scale; /* 0: 1 / sqrt(head_dim) */
   float scale;       /* positive */
+  int32_t reserved;  /* must be zero */
 } attentile_two_segment_attention_problem;
 
 typedef struct attentile_two_segment_attention_tensors {

@@ -14,7 +14,7 @@ namespace attentile {
 namespace {
 
 // The sizes of the first release's structs: no caller's are smaller.
-constexpr size_t kFirstProblemBytes = offsetof(TwoSegmentProblem, scale) + sizeof(float);
+constexpr size_t kFirstProblemBytes = offsetof(TwoSegmentProblem, reserved) + sizeof(int32_t);
 constexpr size_t kFirstTensorsBytes = offsetof(TwoSegmentTensors, lse) + sizeof(attentile_output);
 
 TwoSegmentProblem default_problem() {

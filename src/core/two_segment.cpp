@@ -59,6 +59,7 @@ Status validate_problem(TwoSegmentProblem& problem) {
   ATTENTILE_TRY(check_cpu_threads(problem.cpu_threads));
   ATTENTILE_TRY(check_range("align", problem.align, 0, 1));
   ATTENTILE_TRY(check_range("sink_mode", problem.sink_mode, 0, 1));
+  ATTENTILE_TRY(check_range("reserved", problem.reserved, 0, 0));
   if (problem.has_scale == 0) {
     problem.scale = static_cast<float>(1 / std::sqrt(static_cast<double>(problem.head_dim)));
   }

@@ -45,8 +45,8 @@ ATTENTILE_DEVICE void merge_row(const TwoSegmentParams& params, TwoSegmentShared
   float totals[2 * kPanels]{};
   ATTENTILE_NO_UNROLL
   for (int part = 0; part < params.splits.value(); ++part) {
-    const auto read = [part](const uint32_t& word) {
-      return ptx::float_of(ptx::load_remote(word, part));
+    const auto read = [&](const uint32_t& word) {
+      return ptx::float_of(params.splits.value() > 1 ? ptx::load_remote(word, part) : word);
     };
     const float part_highest = read(shared.row_highest[row]);
     const float part_sums[] = {read(shared.row_sums[0][row]), read(shared.row_sums[1][row])};

@@ -106,6 +106,7 @@ TEST_P(TwoSegment, NamesWhatItRefuses) {
   expect_refusal("n_compressed is 3", [](Call& call) { call.problem.n_compressed = 3; });
   expect_refusal("sink_mode is 2",
                  [](Call& call) { call.problem.sink_mode = attentile_sink_mode{2}; });
+  expect_refusal("reserved is 1", [](Call& call) { call.problem.reserved = 1; });
   expect_refusal("batch is", [](Call& call) { call.problem.batch = 1 << 29; });
   expect_refusal("k is null", [](Call& call) { call.tensors.k = {}; });
   expect_refusal("v has a token stride of 2", [](Call& call) { call.tensors.v.strides.token = 2; });
