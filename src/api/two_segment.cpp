@@ -10,7 +10,7 @@
 namespace attentile {
 
 template <>
-constexpr size_t kFirstBytes<TwoSegmentProblem> = ATTENTILE_END_OF(TwoSegmentProblem, scale);
+constexpr size_t kFirstBytes<TwoSegmentProblem> = ATTENTILE_END_OF(TwoSegmentProblem, reserved);
 template <>
 constexpr size_t kFirstBytes<TwoSegmentTensors> = ATTENTILE_END_OF(TwoSegmentTensors, lse);
 
