@@ -251,8 +251,8 @@ INPUTS = {
 @pytest.mark.parametrize("name", INPUTS)
 def test_error_is_near_that_of_sage_attention(name, keys):
     make, sage_errors = INPUTS[name]
-    # A few rows with outliers carry most of that input's error, so it takes many to settle.
-    queries = 768 if name == "outliers" else 128
+    # Where a few keys carry a row, rows' errors differ widely: 128 give their mean only to 4%.
+    queries = 768 if name in ("outliers", "sharp, K shifted") else 128
     heads = 3 if keys == 4096 else 1
     gaussian = (torch.randn(1, tokens, heads, 128) for tokens in (queries, keys, keys))
     q, k, v = (x.bfloat16() for x in make(*gaussian))
