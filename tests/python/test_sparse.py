@@ -17,8 +17,12 @@ each_way = pytest.mark.parametrize("num_splits", [1, 3], ids=["whole", "split"])
 
 @pytest.mark.memcheck
 def test_several_works_for_each_block(kernel):
-    tokens = (4, 100) if ON_GPU else (3, 3)
-    check(*problem(tokens, 150, **kernel), scale=0.135, num_splits=1)
+    tokens = (4, 70) if ON_GPU else (3, 3)
+    inputs = problem(tokens, 150, **kernel)
+    out = inputs[0].new_full((*tokens, kernel["heads"], 512), torch.nan)
+    _, lse = run(*inputs, scale=0.135, num_splits=1, out=out)
+    # On the GPU the reference's many launches would take minutes under memcheck.
+    assert_sparse_accurate(out.cpu(), *(x.cpu() for x in inputs), lse=lse.cpu(), scale=0.135)
 
 
 @pytest.mark.memcheck
