@@ -407,3 +407,38 @@ def test_one_graph_serves_every_length(attend, dtype):
         options["seqlens_k"].copy_(lengths(keys))
         graph.replay()
         assert_same(result, attend(q, k, v, **options))
+
+
+@gpu_only
+@pytest.mark.parametrize("return_lse", [False, True])
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_calls_that_overlap_see_none_of_each_others_data(in_graph, return_lse):
+    """Each kernel starts before the last has ended, and the allocator reuses one workspace."""
+    heads = torch.cuda.get_device_properties(0).multi_processor_count + 8
+    sets = [
+        [x * size + size for x in batched(1, 64, 2300, heads=(heads, heads))] for size in (1, 2)
+    ]
+    k, v = (torch.empty_like(x) for x in sets[0][1:])
+    none_yet = lengths([0])
+    assert "relays" in _fp8.explain(*sets[0])
+
+    def attend(q, new_k, new_v):
+        attentile.append_kv(k, v, new_k, new_v, seqlens_k=none_yet)
+        return attentile.fp8_attention(q, k, v, return_lse=return_lse)
+
+    def alternate():
+        return [attend(*inputs) for inputs in 4 * sets]
+
+    expected = []
+    for inputs in sets:
+        torch.cuda.synchronize()
+        expected.append(attentile.fp8_attention(*inputs, return_lse=return_lse))
+    if in_graph:
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            results = alternate()
+        graph.replay()
+    else:
+        results = alternate()
+    for result, alone in zip(results, 4 * expected, strict=True):
+        assert_same(result, alone)
