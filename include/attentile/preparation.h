@@ -1,5 +1,5 @@
 /* What comes before DeepSeek's attention: preparing its queries, and writing its caches. Neither
- * needs a workspace, and each is one launch. See docs/v32-preparation.md and docs/v4-compress.md.
+ * needs a workspace, and each is one launch. See docs/v32-preparation.md and docs/v4-attention.md.
  *
  * Arithmetic is FP32, rounded once to the stored type: to nearest, ties to even, and for E4M3
  * saturated at 448. A row of a rotary table holds 32 cosines and then 32 sines, and turns pair u

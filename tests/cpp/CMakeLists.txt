@@ -9,10 +9,10 @@ set_target_properties(api_test PROPERTIES C_STANDARD 99 C_STANDARD_REQUIRED ON C
 set_source_files_properties(c99_caller.c PROPERTIES COMPILE_OPTIONS -pedantic-errors)
 
 attentile_add_test(backend_test
-  backend_test.cpp backward_test.cpp cpu_test.cpp elementwise_test.cpp fp8_attention_test.cpp
-  fp8_types_test.cpp indexer_loss_test.cpp indexer_test.cpp
-  compress_test.cpp preparation_test.cpp random_mix.cpp reference.cpp
-  serving_call.cpp serving_test.cpp sparse_backward_test.cpp sparse_test.cpp two_segment_test.cpp)
+  backend_test.cpp backward_test.cpp compress_test.cpp cpu_test.cpp elementwise_test.cpp
+  fp8_attention_test.cpp fp8_types_test.cpp indexer_loss_test.cpp indexer_test.cpp
+  preparation_test.cpp random_mix.cpp reference.cpp serving_call.cpp serving_test.cpp
+  sparse_backward_test.cpp sparse_test.cpp two_segment_test.cpp v4_attention_test.cpp)
 
 foreach(test api_test backend_test)
   target_include_directories(${test} PRIVATE ${PROJECT_SOURCE_DIR}/src)

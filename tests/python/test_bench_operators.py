@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attentile import mla
-from attentile._bench import indexer, sparse_rows
+from attentile._bench import indexer, sparse_rows, v4_decode
 from attentile._bench.catalogue import all_rows, select_rows
 from attentile._bench.inputs import input_set_count
 from attentile._bench.operator_runner import run_operator
@@ -75,6 +75,13 @@ def test_peers_calls_suit_the_drop_ins_for_their_packages(stage, short_turns, mo
 
 
 @needs_cpu_backend
+def test_v4_decode_gives_flash_mla_the_same_job(short_turns, monkeypatch):
+    monkeypatch.setattr(v4_decode, "gpu_package", lambda device, name: flash_mla)
+    result = run_operator(row_named("cpu-v4-decode"), {"flashmla"}, 1)
+    assert (set(result.us), result.failures) == ({"attentile", "attentile-fused", "flashmla"}, {})
+
+
+@needs_cpu_backend
 def test_failing_contenders_are_reported_and_not_timed(short_turns, monkeypatch):
     def broken(device, name):
         raise ImportError("no such kernel")
@@ -120,6 +127,8 @@ def test_only_what_is_read_counts_towards_the_input_sets():
         ("indexer-decode-1x128k", "270 GB/s"),
         ("v32-sparse-prefill", "553 TFLOP/s"),
         ("v32-sparse-decode", "392 TFLOP/s"),
+        ("v4-sparse-prefill", "454 TFLOP/s"),
+        ("v4-pro-decode", "375 TFLOP/s"),
     ],
 )
 def test_rate_is_in_the_unit_that_bounds_the_row(name, rate):

@@ -15,6 +15,7 @@ from attentile._bench.prepare_query import PrepareQuery
 from attentile._bench.sparse_backward import SparseBackward
 from attentile._bench.sparse_rows import SparseDecode, SparsePrefill
 from attentile._bench.two_segment import TwoSegmentDecode
+from attentile._bench.v4_decode import V4Decode
 from attentile._bench.workloads import (
     BACKWARD_SUFFIX,
     HOST_SUFFIX,
@@ -36,6 +37,7 @@ _OPERATORS: dict[str, Callable[..., OperatorRow]] = {
     "sparse_prefill": SparsePrefill,
     "sparse_backward": SparseBackward,
     "sparse_decode": SparseDecode,
+    "v4_decode": V4Decode,
 }
 
 

@@ -10,6 +10,7 @@ from attentile._bench.workloads import BACKWARD_SUFFIX, FAMILIES, HOST_SUFFIX
 OURS = "attentile"
 # These contenders are shown, but are never the best peer.
 DETERMINISTIC_SUFFIX = "-deterministic"
+FUSED_SUFFIX = "-fused"
 INVARIANT_SUFFIX = "-invariant"
 LOGITS_ONLY_SUFFIX = "-logits-only"
 PREALLOCATED_SUFFIX = "-preallocated"
@@ -17,6 +18,7 @@ PREQUANTISED_SUFFIX = "-prequantised"
 SIXTEEN_BIT_SUFFIX = "-16bit"
 _VARIANT_SUFFIXES = (
     DETERMINISTIC_SUFFIX,
+    FUSED_SUFFIX,
     INVARIANT_SUFFIX,
     LOGITS_ONLY_SUFFIX,
     PREALLOCATED_SUFFIX,
