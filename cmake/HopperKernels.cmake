@@ -104,16 +104,15 @@ function(attentile_hopper_sources result extension)
     attentile_batch(units ${generated}/${pass}_rows ${extension} ${${pass}_rows})
   endforeach()
 
-  foreach(kernel hopper/schedule_kernel hopper/mask_summary_kernel hopper/backward_rows_kernel
-                 hopper/optional_gradients_kernel hopper/line_schedule_kernel
-                 hopper/merge_parts_kernel hopper/fp8_channels_kernel hopper/fp8_images_kernel
-                 hopper/indexer_kernel hopper/sparse_merge_kernel hopper/topk_kernel
-                 hopper/two_segment_kernel
-                 hopper/sparse_backward_kernel hopper/wide_backward_kernel
-                 portable/append_kernel portable/convert_kernel portable/merge_kernel
-                 portable/compress_kernel portable/compress_backward_kernel
-                 portable/indexer_loss_kernel
-                 portable/prepare_query_kernel portable/write_cache_kernel)
+  foreach(kernel
+      hopper/backward_rows_kernel hopper/fp8_channels_kernel hopper/fp8_images_kernel
+      hopper/indexer_kernel hopper/line_schedule_kernel hopper/mask_summary_kernel
+      hopper/merge_parts_kernel hopper/optional_gradients_kernel hopper/schedule_kernel
+      hopper/sparse_backward_kernel hopper/sparse_merge_kernel hopper/topk_kernel
+      hopper/two_segment_kernel hopper/wide_backward_kernel portable/append_kernel
+      portable/compress_backward_kernel portable/compress_kernel portable/convert_kernel
+      portable/indexer_loss_kernel portable/merge_kernel portable/prepare_query_kernel
+      portable/write_cache_kernel)
     if(extension STREQUAL "cu")
       list(APPEND units ${PROJECT_SOURCE_DIR}/src/${kernel}.cu)
     else()

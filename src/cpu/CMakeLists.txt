@@ -1,7 +1,7 @@
-target_sources(attentile PRIVATE attention.cpp backward.cpp instruction_sets.cpp key_split.cpp
-  compress.cpp run.cpp)
-target_sources(attentile PRIVATE append.cpp fp8_attention.cpp indexer.cpp merge.cpp preparation.cpp
-  indexer_loss.cpp quantise.cpp sparse.cpp sparse_backward.cpp two_segment.cpp)
+target_sources(attentile PRIVATE
+  append.cpp attention.cpp backward.cpp compress.cpp fp8_attention.cpp indexer.cpp indexer_loss.cpp
+  instruction_sets.cpp key_split.cpp merge.cpp preparation.cpp quantise.cpp run.cpp sparse.cpp
+  sparse_backward.cpp two_segment.cpp)
 
 # The kernels are compiled once for each instruction set, in a namespace of that name. They call
 # inline functions that all code shares, and of those the linker keeps the first copy that it meets.
