@@ -250,7 +250,7 @@ class TwoSegmentConsumer {
   float window_bias_[tile::kThreadRows]{};
   float highest_[tile::kThreadRows]{-kInfinity, -kInfinity};
   float decays_[tile::kThreadRows]{};  // owed to the output
-  float sums_[tile::kThreadRows]{};  // of this thread's weights only
+  float sums_[tile::kThreadRows]{};    // of this thread's weights only
   tile::Accumulator<kSegmentPanel> output_[Shared::kOwnChannelPanels];
 };
 

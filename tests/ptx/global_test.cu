@@ -64,7 +64,8 @@ TEST_F(Global, PeeksAtAWord) {
 }
 
 template <bool kOnce>
-ATTENTILE_KERNEL(32) void load_neighbours_words(int* out) {
+ATTENTILE_KERNEL(32)
+void load_neighbours_words(int* out) {
   const int lane = ptx::lane_index();
   for (int i = 4 * lane; i < 4 * lane + 4; ++i) out[i] = 7 * i;
   ptx::sync_block();
