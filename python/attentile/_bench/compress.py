@@ -1,4 +1,4 @@
-"""The rows of `v4.compress`: a prefill in FP32, as the model projects it, into a quantised cache."""
+"""The rows of `v4.compress`: a prefill from the model's FP32 projections into a quantised cache."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple

@@ -89,7 +89,7 @@ def pack_v4(entries: Tensor, *, padded: bool = False) -> Tensor:
     page_bytes = page_size * V4_TOKEN_BYTES
     padding = data.new_zeros(pages, -page_bytes % _V4_DATA_BYTES if padded else 0)
     cache = torch.cat([data.flatten(1), exponents.flatten(1), padding], 1)
-    return cache[:, :page_bytes].unflatten(1, (page_size, V4_TOKEN_BYTES))
+    return torch.unflatten(cache[:, :page_bytes], 1, (page_size, V4_TOKEN_BYTES))
 
 
 def split_v4(cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -61,7 +61,7 @@ def assert_listed_gradients_accurate(
     signed, absolute = differentiate(problem, problem.inputs(), torch.float64)
     exact, absolute_sums = by_input(signed), by_input(absolute, absolute=True)
     plain = functools.cache(lambda: by_input(differentiate(problem, problem.inputs(), q.dtype)[0]))
-    inputs = call | {"sinks": sinks}
+    inputs: dict[str, Any] = call | {"sinks": sinks}
 
     def plain_error(name: str) -> float:
         errors = (plain()[name].to(inputs[name].dtype) - exact[name]).abs()

@@ -25,7 +25,8 @@ def require_additive(mask: Tensor | None) -> Tensor:
     return mask
 
 
-@torch.compiler.disable  # The lists' length is read from the mask.
+# The lists' length is read from the mask.
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def attend_sparsely(
     query: Tensor, key: Tensor, mask: Tensor, scale: float | None, sinks: Tensor | None
 ) -> Tensor | None:
