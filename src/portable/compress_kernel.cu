@@ -48,11 +48,10 @@ ATTENTILE_DEVICE void write_entries(const Params& params, const PoolRole& role,
   LoadedPairs gains;
   LoadedPairs angles;
   if (has_entry) {
-    // These two miss the caches, so they travel with the first members.
-    angles.load_angles(tensors.rotary_table, params.rotary_dtype, entry * map.pooling().ratio);
-    place = map.place(tile.tokens, entry);
     pool = pool_members<Element>(map, role, tile.tokens, entry, Reads::kOnce);
     if (normalises) gains.load(tensors.norm_weight, params.norm_dtype, quad_channel(role.strip));
+    angles.load_angles(tensors.rotary_table, params.rotary_dtype, entry * map.pooling().ratio);
+    place = map.place(tile.tokens, entry);
   }
 
   Quad quad = exchange.merge_slices(params.tiling, role, pool).means();

@@ -69,11 +69,12 @@ ATTENTILE_KERNEL(32) void copy_first_bytes(PartialParams params) {
 
 TEST_F(AsyncCopy, ZerosFollowTheBytesAskedFor) {
   const auto byte = [](int i) { return static_cast<uint8_t>(1 + i % 200); };
-  const DeviceArray in(tabulate(512, byte));
+  const DeviceArray in(tabulate<uint8_t>(512, byte));
   const DeviceArray<uint8_t> out(512);
   run<copy_first_bytes>({1, 32, sizeof(Staging)}, PartialParams{in.data(), out.data()});
-  EXPECT_EQ(out.read(),
-            tabulate(512, [&](int i) { return i % 16 < i / 16 % 17 ? byte(i) : uint8_t{0}; }));
+  EXPECT_EQ(out.read(), tabulate<uint8_t>(512, [&](int i) {
+              return i % 16 < i / 16 % 17 ? byte(i) : uint8_t{0};
+            }));
 }
 
 // Of a tile's 40 rows, the 24 in the middle are gathered.
