@@ -16,6 +16,8 @@ WINDOW, TOPK, HEAVY_RATIO = 6, 2, 8
 CONFIG = {
     **{name: value for name, value in SMALL.items() if name != "intermediate_size"},
     "num_hidden_layers": 3,
+    # A layer's sinks are judged together, and the gradients of two may cancel to rounding noise.
+    "num_attention_heads": 8,
     "layer_types": [
         "sliding_attention",
         "compressed_sparse_attention",

@@ -32,7 +32,9 @@ def compress(
         logits = logits + position_bias.to(dtype)
         if ratio == 4:
             values, logits = _overlapped(values, 0), _overlapped(logits, -torch.inf)
-        entries = (values * logits.softmax(1)).sum(1)
+        is_weightless = logits.isneginf().all(1, keepdim=True)
+        weights = logits.masked_fill(is_weightless, 0).softmax(1) * ~is_weightless
+        entries = (values * weights).sum(1)
         if norm_weight is not None:
             factors = (entries.square().mean(-1, keepdim=True) + norm_eps).rsqrt()
             entries = entries * factors * norm_weight.to(dtype)
