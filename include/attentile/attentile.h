@@ -91,7 +91,7 @@ enum {
   ATTENTILE_BAD_MAX_SEQLEN_K = 1 << 5,
   ATTENTILE_BAD_PAGE_TABLE = 1 << 6, /* only that page's keys count as absent */
   ATTENTILE_BAD_SCHEDULE = 1 << 7,   /* the output is unspecified */
-  ATTENTILE_BAD_CU_SEQLENS = 1 << 8, /* attention sets none from here on */
+  ATTENTILE_BAD_CU_SEQLENS = 1 << 8, /* dense attention sets none from here on */
   ATTENTILE_BAD_CACHE_ROOM = 1 << 9, /* seqlens_k is negative, or the new tokens do not fit */
   ATTENTILE_BAD_ROTARY_POSITION = 1 << 10
 };

@@ -46,7 +46,7 @@ typedef struct attentile_v4_compress_problem {
   int64_t head_dim;      /* 512 or 128 */
   int64_t rotary_tokens; /* the positions in the table */
 
-  int64_t state_rows;   /* how many the state has */
+  int64_t state_row_count;
   int64_t state_tokens; /* 0: there is no state. Else at least an entry's members, 8 or 128 */
 
   /* V4_PLAIN, the default. V4_584_BYTES needs a head_dim of 512, and INDEXER one of 128; both
@@ -60,8 +60,8 @@ typedef struct attentile_v4_compress_problem {
   int64_t pages_per_sequence; /* if paged */
 } attentile_v4_compress_problem;
 
-/* Neither the cache nor the state may overlap another tensor, and no two sequences may share a row
- * of the state or a slot. Slots that get no entry are left as they are. */
+/* No byte that the cache or the state uses may be in another tensor, and no two sequences may share
+ * a row of the state or a slot. Slots that get no entry are left as they are. */
 typedef struct attentile_v4_compress_tensors {
   size_t struct_size;
   attentile_input content;      /* [batch, tokens, width] */

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attentile import _arguments, _autograd, _dropout, _ops, _shortcut
+from attentile import _arguments, _autocast, _autograd, _dropout, _ops, _shortcut
 from attentile._ops import Call
 from attentile._variants import SCALED_ATTENTION, Scaling
 
@@ -335,7 +335,7 @@ def autocast(
 
     Inputs that are all FP8 stay so, and autocast's dtype becomes the output's default.
     """
-    dtype = _autocast_dtype(call.q)
+    dtype = _autocast.active_dtype(call.q)
     if dtype is None:
         return call, scaling
     is_fp8 = call.k.dtype == torch.float8_e4m3fn
@@ -344,20 +344,11 @@ def autocast(
         scaling = Scaling() if scaling is None else scaling
         return call, scaling._replace(out_dtype=scaling.out_dtype or dtype)
     has_cache = is_fp8 or call.page_table is not None or call.latent_dim is not None
-    if has_cache and not is_fp8 and _is_autocast(call.k):
+    if has_cache and not is_fp8 and _autocast.covers(call.k):
         dtype = call.k.dtype
     names = ("q", "q_latent") if has_cache else ("q", "q_latent", "k", "v")
     inputs = {name: getattr(call, name) for name in names}
     converted: dict[str, Any] = {
-        name: convert(x, dtype) for name, x in inputs.items() if _is_autocast(x)
+        name: convert(x, dtype) for name, x in inputs.items() if _autocast.covers(x)
     }
     return call._replace(**converted), scaling
-
-
-def _autocast_dtype(q: Tensor) -> torch.dtype | None:
-    device_type = "cuda" if q.is_cuda else "cpu"
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
-
-
-def _is_autocast(x: Tensor | None) -> bool:
-    return x is not None and x.is_floating_point() and x.dtype != torch.float64

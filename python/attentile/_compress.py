@@ -4,11 +4,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from attentile import _arguments, _ops
 from attentile._library import ops
 from attentile._preparation import check_tensors, run_writer
+from attentile._transforms import refuse_transforms
 
 _compress = ops.v4_compress.default
 _compress_into = ops.v4_compress_into.default
@@ -130,13 +130,9 @@ def _check_for_gradients(
     )
     for name, x in given.items():
         _arguments.tensor(name, x, required["content"], "content")
-        if forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None:
-            raise NotImplementedError(
-                "attentile.v4.compress does not support forward-mode differentiation (jvp); use "
-                "reverse mode"
-            )
+    refuse_transforms("attentile.v4.compress", list(given.values()))
     if table.requires_grad and torch.is_grad_enabled():
-        raise ValueError("rotary_table requires grad, but gets no gradient; detach it")
+        raise NotImplementedError("rotary_table requires grad, but gets no gradient; detach it")
 
 
 def _save_inputs(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -4,10 +4,10 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from attentile import _arguments, _ops
+from attentile import _arguments, _autocast, _ops
 from attentile._library import ops
+from attentile._transforms import refuse_transforms
 
 _forward = ops.indexer_loss.default
 _backward = ops.indexer_loss_backward.default
@@ -91,12 +91,18 @@ def kl_loss(
     def optional(name: str, x: object) -> Tensor | None:
         return None if x is None else required(name, x).detach()
 
-    call = _Call(
+    index_q, k, index_k, q = _autocast.with_keys(
         required("index_q", index_q),
-        required("index_k", index_k),
-        required("index_weights", index_weights),
-        required("q", q).detach(),
         required("k", k).detach(),
+        required("index_k", index_k),
+        required("q", q).detach(),
+    )
+    call = _Call(
+        index_q,
+        index_k,
+        required("index_weights", index_weights),
+        q,
+        k,
         optional("lse", lse),
         optional("indices", indices),
         optional("lengths", lengths),
@@ -107,14 +113,10 @@ def kl_loss(
         _arguments.flag("deterministic", deterministic),
     )
     trained = call[:3]
-    if forward_ad._current_level >= 0 and any(
-        forward_ad.unpack_dual(x).tangent is not None for x in trained
-    ):
-        raise NotImplementedError(
-            "attentile.indexer.kl_loss does not support forward-mode differentiation (jvp); use "
-            "reverse mode"
-        )
+    refuse_transforms("attentile.indexer.kl_loss", trained)
     needs_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in trained)
+    # An exported program may be trained, whatever its example inputs were.
+    needs_gradient = needs_gradient or torch.compiler.is_exporting()
     try:
         loss: Tensor = _forward(needs_gradient, *call)[0]
     except RuntimeError as error:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
 
-from attentile import _arguments, _ops
+from attentile import _arguments, _autocast, _ops
 from attentile._autograd import is_traced
 from attentile._library import ops
 from attentile._sparse_autograd import Operators
@@ -106,6 +106,8 @@ def plan(
 ) -> tuple[str, int]:  # fmt: skip
     """The plan's description, and its workspace's size. Runs nothing."""
     call = make_call(q, cache, indices, **options)
+    if out is None:
+        call = _under_autocast(call)
     try:
         with _AutoDispatchBelowAutograd():
             description, size = ops.explain_sparse_attention.default(*call)
@@ -135,10 +137,19 @@ def make_call(
     )
 
 
+def _under_autocast(call: Call) -> Call:
+    if _autocast.active_dtype(call.q) is None:
+        return call
+    q, cache, extra_cache = _autocast.with_keys(call.q, call.cache, call.extra_cache)
+    return call._replace(q=q, cache=cache, extra_cache=extra_cache)
+
+
 def run(
     call: Call, out: Tensor | None = None, workspace: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the LSE and the largest logits. What the call does not ask for is empty."""
+    if out is None:
+        call = _under_autocast(call)
     if workspace is not None:
         _arguments.tensor("workspace", workspace, call.q)
         out = _new_out(call.q) if out is None else out

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
 from torch.autograd import forward_ad
 
-from attentile import _arguments, _ops
+from attentile import _arguments, _autocast, _ops
 from attentile._library import ops
 
 _two_segment_attention = ops.two_segment_attention.default
@@ -80,9 +80,9 @@ def _operator_arguments(
     if sink_mode not in ("denominator", "window_bias"):
         raise ValueError(f"sink_mode is {sink_mode!r}; it must be 'denominator' or 'window_bias'")
     return (
-        _arguments.tensor("q", q, q),
-        _arguments.tensor("k", k, q),
-        _arguments.tensor("v", v, q),
+        *_autocast.with_keys(
+            _arguments.tensor("q", q, q), _arguments.tensor("k", k, q), _arguments.tensor("v", v, q)
+        ),
         None if sinks is None else _arguments.tensor("sinks", sinks, q),
         _arguments.integer("n_compressed", n_compressed),
         _arguments.integer("window_len", window_len),

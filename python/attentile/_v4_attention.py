@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch._C import _AutoDispatchBelowAutograd
 
-from attentile import _arguments, _ops
+from attentile import _arguments, _autocast, _ops
 from attentile._autograd import is_traced
 from attentile._library import ops
 from attentile._sparse_autograd import Operators
@@ -82,7 +82,8 @@ def attention(
         q: [B, S, H, 512], or [T, H, 512] with `cu_seqlens_q`.
         kv: An entry for each token, the queries' own included: [B, N, 512], or [N, 512] with
             `cu_seqlens_k`, or [pages, page_size, 512] with `page_table`. It has q's dtype, or is
-            the 584-byte format. An axis of 1 may precede the last. It is never copied.
+            the 584-byte format. An axis of 1 may precede the last. It is never copied. Never
+            slice the entries of a 584-byte page, which moves its scales; pass `seqlens_k`.
         compressed: An entry for each `ratio` tokens, in kv's format. Its layout is its own, by
             `cu_seqlens_compressed` or `compressed_page_table`.
         indices: [B, S, K] or [T, K], of a sequence's compressed entries, as from `indexer.select`.
@@ -133,6 +134,8 @@ def plan(
 ) -> tuple[str, int]:  # fmt: skip
     """The plan's description, and its workspace's size. Runs nothing."""
     call = make_call(q, kv, compressed, **options)
+    if out is None:
+        call = _under_autocast(call)
     try:
         with _AutoDispatchBelowAutograd():
             description, size = ops.explain_v4_attention.default(*call)
@@ -178,10 +181,19 @@ def make_call(
     )
 
 
+def _under_autocast(call: Call) -> Call:
+    if _autocast.active_dtype(call.q) is None:
+        return call
+    q, kv, compressed = _autocast.with_keys(call.q, call.kv, call.compressed)
+    return call._replace(q=q, kv=kv, compressed=compressed)
+
+
 def run(
     call: Call, out: Tensor | None = None, workspace: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The output, and the LSE, which is empty unless the call asks for it."""
+    if out is None:
+        call = _under_autocast(call)
     if workspace is not None:
         _arguments.tensor("workspace", workspace, call.q)
         out = call.q.new_empty(call.q.shape) if out is None else out

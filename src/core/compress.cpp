@@ -69,15 +69,16 @@ Shape slot_shape(const CompressProblem& problem) {
 Status check_state(const CompressProblem& problem, CompressTensors& tensors) {
   const bool has_state = problem.state_tokens != 0;
   ATTENTILE_TRY(check_output("state", tensors.state,
-                             {false, problem.state_rows, problem.state_tokens, 2}, problem.dtype,
-                             Pooling(problem).width(), has_state));
+                             {false, problem.state_row_count, problem.state_tokens, 2},
+                             problem.dtype, Pooling(problem).width(), has_state));
   ATTENTILE_TRY(check_pointer("past_seqlens", tensors.past_seqlens, has_state, true, 4));
   ATTENTILE_TRY(check_pointer("state_rows", tensors.state_rows, has_state, true, 4));
-  if (!has_state || tensors.state_rows != nullptr || problem.state_rows >= problem.batch) return {};
+  if (!has_state || tensors.state_rows != nullptr || problem.state_row_count >= problem.batch)
+    return {};
   return invalid_argument("state has %" PRId64
                           " rows; without state_rows it must have one for each of the %" PRId64
                           " sequences",
-                          problem.state_rows, problem.batch);
+                          problem.state_row_count, problem.batch);
 }
 
 // All but the cache.
@@ -110,7 +111,7 @@ Status validate_problem(CompressProblem& problem) {
   const int64_t slabs = problem.packed != 0 ? 1 : greater<int64_t>(problem.batch, 1);
   ATTENTILE_TRY(check_range("tokens", problem.tokens, 0, (kTokenLimit - 1) / slabs));
   ATTENTILE_TRY(check_range("rotary_tokens", problem.rotary_tokens, 0, kTokenLimit - 1));
-  ATTENTILE_TRY(check_range("state_rows", problem.state_rows, 0, INT32_MAX));
+  ATTENTILE_TRY(check_range("state_row_count", problem.state_row_count, 0, INT32_MAX));
   if (problem.state_tokens != 0) {
     ATTENTILE_TRY(check_range("state_tokens", problem.state_tokens, Pooling(problem).members(),
                               kTokenLimit - 1));

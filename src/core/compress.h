@@ -122,7 +122,7 @@ class CompressMap {
         pages_(narrow(problem.pages)),
         room_(narrow(problem.page_size * (problem.paged != 0 ? problem.pages_per_sequence : 1))),
         rotary_tokens_(narrow(problem.rotary_tokens)),
-        state_rows_(narrow(problem.state_rows)),
+        state_rows_(narrow(problem.state_row_count)),
         packed_entries_(problem.packed_entries != 0) {}
 
   // A packed sequence's tiles start at its offset / tile_tokens + its index, which leaves it enough

@@ -181,17 +181,19 @@ class KeySegments {
   ATTENTILE_HOST_DEVICE bool find_sequence(int32_t token, TokenRun& run) const {
     int32_t below = -1;
     int32_t above = sequences_ + 1;
+    int32_t begin = 0;
     while (above - below > 1) {
       const int32_t middle = (below + above) / 2;
       const int32_t start = query_starts_[middle];
       if (start <= token) {
         below = middle;
+        begin = start;
       } else {
         above = middle;
         run.end = start;
       }
     }
-    const bool found = below >= 0 && below < sequences_ && run.end <= tokens_;
+    const bool found = below >= 0 && below < sequences_ && begin >= 0 && run.end <= tokens_;
     run.end = lesser(run.end, tokens_);
     run.sequence = found ? below : 0;
     return found;

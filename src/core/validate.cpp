@@ -358,7 +358,7 @@ Status check_error_bits(uint32_t bits) {
       "slots names a slot past the end of the cache",
       "starts, ends or seqlens_k give a range that leaves the keys",
       "compressed has too few entries, bad offsets or a bad page",
-      "past_seqlens is negative, or the cache has no room for the new entries",
+      "the cache has no room for the new entries, or past_seqlens is negative",
       "state_rows names a row past the end of the state"};
   std::array<char, 360> text{};  // which leaves a Status room to count the rest
   int unnamed = 0;

@@ -25,7 +25,7 @@ class Strip {
   void run(const TokenTerms& terms, int32_t position) {
     read_rows(call_.d_out, kLatentChannels, d_out_rows());
     lay_in_lanes(d_out_rows(), kLatentChannels, scratch_.d_outs);
-    find_statistics(terms.d_sinks);
+    find_statistics(terms.count > 0, terms.d_sinks);
     if (call_.rotation.turns(position)) turn_d_out(position);
     read_rows(call_.q, call_.shape.head_dim, query_rows());
     lay_in_lanes(query_rows(), call_.shape.head_dim, scratch_.queries);
@@ -61,7 +61,7 @@ class Strip {
 
   // Deltas are summed in the order that d_out · value is, so that the two cancel exactly in a row
   // whose weight lies on one key. The queries' memory is still free.
-  void find_statistics(float* d_sinks) {
+  void find_statistics(bool has_keys, float* d_sinks) {
     read_rows(call_.out, kLatentChannels, query_rows());
     lay_in_lanes(query_rows(), kLatentChannels, scratch_.queries);
     for (int32_t row = 0; row < kWidth; row += kLanes) {
@@ -69,7 +69,7 @@ class Strip {
       for (int32_t at = row; at < kLatentChannels * kWidth; at += kWidth) {
         sums += load(scratch_.queries + at) * load(scratch_.d_outs + at);
       }
-      store(deltas_ + row, sums);
+      store(deltas_ + row, has_keys ? sums : Floats{});  // padding's d_out may be NaN
     }
     std::fill_n(pivots_, kWidth, kInfinity);
     for (int32_t row = 0; row < heads_.size(); ++row) {

@@ -61,6 +61,12 @@ struct ManyHeadsShared {
 };
 
 template <class Config>
+ATTENTILE_DEVICE int32_t work_after(int32_t work, const TileNote& last) {
+  const bool repeats = Config::kSegments && ptx::any_lane(last.ends_work == TileNote::kAndAgain);
+  return repeats ? work : work + ptx::block_count();
+}
+
+template <class Config>
 class ManyHeadsScorer {
  public:
   using Params = typename Config::Params;
@@ -73,8 +79,7 @@ class ManyHeadsScorer {
   ATTENTILE_DEVICE void run() {
     Queries(params_, ptx::block_index()).template prefetch<Config::kHeads>();
     ptx::wait_for_previous_kernel();
-    for (int32_t work = ptx::block_index(); work < params_.tiling.works;
-         work += ptx::block_count()) {
+    for (int32_t work = ptx::block_index(); work < params_.tiling.works;) {
       take_queries(Queries(params_, work));
       softmax_.clear();
       largest_[0] = largest_[1] = -kInfinity;
@@ -82,6 +87,7 @@ class ManyHeadsScorer {
         at_.advance();
       }
       finish_rows(params_.work(work));
+      work = work_after<Config>(work, shared_.hand_over.note(at_));
       announce_weights();
       at_.advance();
     }
@@ -121,8 +127,9 @@ class ManyHeadsScorer {
   ATTENTILE_DEVICE void take_sinks(const SparseWork& work) {
     const int own = first_row_ + ptx::lane_index() % 16;
     const TileRow row = params_.row(work, own);
-    if (row.exists && ptx::lane_index() < 16)
+    if (row.exists && ptx::lane_index() < 16) {
       shared_.segments.sinks[own] = params_.results.sink(row.head);
+    }
   }
 
   ATTENTILE_DEVICE void announce_weights() {
@@ -206,6 +213,7 @@ class ManyHeadsScorer {
                          softmax_.sum(row), tile::quad_max(largest_[row]) * to_logit};
       const TileRow own = params_.row(work, own_row(row));
       if (!own.exists || tile::lane_in_quad() != 0) continue;
+      if (Config::kSegments && note(row).position == TileNote::kOtherSequence) continue;
       if (params_.tiling.is_split()) {
         params_.part_sums[params_.tiling.part_row(own.part, own.head)] = sums;
       } else {
@@ -241,7 +249,7 @@ class ManyHeadsOutput {
   ATTENTILE_DEVICE void run() {
     ptx::wait_for_previous_kernel();
     for (int32_t work = ptx::block_index(); work < params_.tiling.works;
-         work += ptx::block_count()) {
+         work = work_after<Config>(work, last_note(0))) {
       output_.clear();
       while (!add_tile()) release_tile();
       const float* scales = shared_.output_scales[at_.extra()];
@@ -269,6 +277,13 @@ class ManyHeadsOutput {
 
   ATTENTILE_DEVICE auto& quarter(int half) {
     return output_.template columns<kQuarter>(half * kQuarter);
+  }
+
+  // Of the tile that was just released.
+  ATTENTILE_DEVICE const TileNote& last_note(int row) const {
+    int token = 0;
+    if constexpr (Config::kSegments) token = params_.tile_token(tile::thread_row(row));
+    return shared_.hand_over.note(at_, SparseCursor::kNotes - 1, token);
   }
 
   ATTENTILE_DEVICE void release_tile() {
@@ -322,12 +337,7 @@ class ManyHeadsOutput {
   ATTENTILE_DEVICE void turn_back() {
     constexpr int kPairs = OutputRotation::kPairs / 4;  // of a thread's row
     OutputRotation::Angle angles[tile::kThreadRows][kPairs];
-    int32_t positions[tile::kThreadRows];
-    ATTENTILE_UNROLL
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      const int token = params_.tile_token(tile::thread_row(row));
-      positions[row] = shared_.hand_over.note(at_, SparseCursor::kNotes - 1, token).position;
-    }
+    const int32_t positions[] = {last_note(0).position, last_note(1).position};
     if (!params_.rotation.turns(greater(positions[0], positions[1]))) return;
     ATTENTILE_UNROLL
     for (int row = 0; row < tile::kThreadRows; ++row) {
@@ -351,7 +361,8 @@ class ManyHeadsOutput {
   ATTENTILE_DEVICE void store(const SparseWork& work, int row, float scale) {
     const int first_channel = warpgroup_ * kQuarter;
     const TileRow given = params_.row(work, tile::thread_row(row));
-    const bool exists = given.exists;
+    const bool exists =
+        given.exists && !(Config::kSegments && last_note(row).position == TileNote::kOtherSequence);
     const TileRow own = exists ? given : params_.row(work, 0);
     if (params_.tiling.is_split()) {
       float* const target = params_.part_values +

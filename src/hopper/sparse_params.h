@@ -94,6 +94,7 @@ struct SegmentParams : SparseParams {
   int32_t tile_tokens;
   int32_t token_shift;  // from a row to its token
 
+  // NOLINTNEXTLINE(*-shadowing-base-method): the kernels take the type as a template argument
   ATTENTILE_HOST_DEVICE SparseWork work(int32_t index) const {
     SparseWork work = tiling.work(index);
     work.token.token *= tile_tokens;

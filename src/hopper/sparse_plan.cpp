@@ -46,7 +46,7 @@ int64_t token_tiles(const SegmentedProblem& problem, const SparseChoice& choice)
   return ceil_div(problem.tokens, choice.tile_tokens);
 }
 
-// A tile goes through the keys of each sequence that it has tokens of.
+// A work is done once for each sequence that it has tokens of.
 double sequences_to_a_tile(const SegmentedProblem& problem, const SparseChoice& choice) {
   if (!problem.v4 || problem.v4->packed_q == 0 || problem.tokens == 0) return 1;
   const auto starts = static_cast<double>(lesser(problem.v4->batch, problem.tokens));
@@ -76,8 +76,8 @@ double estimate_microseconds(const SegmentedProblem& problem, const SparseChoice
   const double merge = 2 + static_cast<double>(part_rows(problem, choice)) / 800;
   const auto rounds = ceil_div<int64_t>(work_count(problem, choice), multiprocessors);
   const int64_t steps = ceil_div(block_count(problem, choice), choice.splits);
-  return static_cast<double>(rounds) *
-             (static_cast<double>(steps) * sequences_to_a_tile(problem, choice) * step + ends) +
+  return static_cast<double>(rounds) * sequences_to_a_tile(problem, choice) *
+             (static_cast<double>(steps) * step + ends) +
          (choice.splits > 1 ? merge : 0);
 }
 
@@ -144,9 +144,8 @@ class Plan final : public SparsePlan {
     if (tiling_.works == 0) return {};
     ATTENTILE_TRY(check_layout("q", tensors.q));
     const bool is_v4 = problem().v4.has_value();
-    ATTENTILE_TRY(check_layout(is_v4 ? "kv" : "cache", tensors.keys.cache, 1));
-    ATTENTILE_TRY(
-        check_layout(is_v4 ? "compressed" : "the extra cache", tensors.extra_keys.cache, 1));
+    ATTENTILE_TRY(check_cache(is_v4 ? "kv" : "cache", tensors.keys.cache));
+    ATTENTILE_TRY(check_cache(is_v4 ? "compressed" : "the extra cache", tensors.extra_keys.cache));
     ATTENTILE_TRY(check_layout("out", tensors.out));
     ptx::DeviceScope scope;
     ATTENTILE_TRY(scope.enter(problem().device));
@@ -164,6 +163,15 @@ class Plan final : public SparsePlan {
   }
 
  private:
+  Status check_cache(const char* name, const attentile_input& cache) const {
+    if (problem().key_format == ATTENTILE_KEYS_584_BYTES && cache.strides.batch % 16 != 0) {
+      return unsupported("%s has pages %" PRId64
+                         " bytes apart; the %s back end takes multiples of 16 bytes, so pad them",
+                         name, cache.strides.batch, kBackendName);
+    }
+    return check_layout(name, cache, 1);
+  }
+
   SegmentParams make_params(const SegmentedTensors& tensors, void* workspace) const {
     const auto token_rows = static_cast<uint32_t>(kTileRows / choice_.tile_tokens);
     return {{.tiling = tiling_,

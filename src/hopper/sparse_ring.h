@@ -39,9 +39,14 @@ inline constexpr int kWarpKeys = kListBlock / kWarpgroupWarps;
 // What the loaders tell the consumers of a tile, for one token. It comes with the second half, and
 // is read before the first is released; with segments, before the next tile's first.
 struct alignas(16) TileNote {
-  uint32_t live[2];  // a bit for each key that counts; the others are zeros
-  uint32_t ends_work;
-  int32_t position;  // only with segments
+  // A work whose tokens are of several sequences is done once for each, since a weight of zero
+  // would not keep one sequence's NaN from the others.
+  static constexpr uint32_t kAndAgain = 2;
+  static constexpr int32_t kOtherSequence = -2;
+
+  uint32_t live[2];    // a bit for each key that counts; the others are zeros
+  uint32_t ends_work;  // 0, 1 or kAndAgain
+  int32_t position;    // only with segments: -1 if the token sees nothing, or kOtherSequence
 };
 
 // Notes are written a tile early, so that the loaders need not keep them. That takes one more

@@ -85,7 +85,7 @@ class SegmentWalk {
     const SegmentKeys keys = upcoming();
     const int index = ptx::leading_zeros(pending_);
     pending_ ^= kFirstBit >> index;
-    const bool ends_work = pending_ == 0 && (next_token_ | batches_done_) == 0;
+    const bool ends_work = (pending_ | batches_done_) == 0;
     if (warp_ == 0) write_notes(index, ends_work, notes);
     if (ends_work && work_ < params_.tiling.works) prefetch_lists(params_, work_, warp_);
     return keys;
@@ -133,7 +133,8 @@ class SegmentWalk {
       const auto below = [&](int32_t end) { return ptx::low_bits(greater(end - first, 0)); };
       return counting.words[word] & below(seen.end) & ~below(seen.begin);
     };
-    notes[token] = {{live(0), live(1)}, ends_work ? 1U : 0U, batch_.positions[token]};
+    const uint32_t ending = next_token_ != 0 ? TileNote::kAndAgain : 1;
+    notes[token] = {{live(0), live(1)}, ends_work ? ending : 0, batch_.positions[token]};
   }
 
   // Calls visit(round, word, place) for each of the lane's entries in a segment.
@@ -213,7 +214,7 @@ class SegmentWalk {
     }
   }
 
-  // A lane for each token of the tile. The positions of earlier runs stay.
+  // A lane for each token of the tile.
   ATTENTILE_DEVICE void describe_tokens(int32_t first_token, const TokenRun& run,
                                         const Part (&parts)[kSegments]) const {
     const int own = ptx::lane_index();
@@ -229,16 +230,15 @@ class SegmentWalk {
       const int32_t shift = segment * batch_step(0) - part.first - part.entries.begin;
       batch_.seen[segment][own] = {entries.begin + shift, entries.end + shift};
     }
-    if (own < next_token_) return;
     const int32_t position = key < 0 ? -1 : params_.segments.position(key);
-    batch_.positions[own] = position;
+    batch_.positions[own] = is_in_run ? position : TileNote::kOtherSequence;
     const bool turns = params_.rotation.turns(position);
     const uintptr_t angles = params_.rotation.row_address(position);
     ptx::prefetch_line_if(turns, angles);
     ptx::prefetch_line_if(turns && params_.rotation.is_fp32(), angles + 128);
   }
 
-  // Leaves out blocks in which no entry counts, but a work's last batch keeps one.
+  // Leaves out blocks in which no entry counts, but a run's last batch keeps one.
   ATTENTILE_DEVICE void read_batch() {
     const KeySegments& segments = params_.segments;
     const SparseWork work = params_.work(work_);
@@ -285,8 +285,7 @@ class SegmentWalk {
     batches_done_ = ptx::any_lane(has_more) ? batches_done_ + 1 : 0;
     if (batches_done_ != 0) return;
     next_token_ = ptx::shuffle(run.end < tile_end ? run.end - work.token.token : 0, 0);
-    if (next_token_ != 0) return;
-    work_ += ptx::block_count();
+    if (next_token_ == 0) work_ += ptx::block_count();
     if (pending_ == 0) pending_ = kFirstBit;
   }
 

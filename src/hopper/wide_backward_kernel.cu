@@ -64,7 +64,8 @@ void write_wide_statistics(const ATTENTILE_GRID_CONSTANT WideStatisticsParams pa
       const uint32_t pair = chunks[i / 8].words[i / 2 % 4];
       return ptx::to_float(Element{static_cast<uint16_t>(pair >> (16 * (i % 2)))});
     };
-    sum = ptx::fma(element(out), element(d_out), sum);
+    // A token without keys may be padding, whose d_out is NaN.
+    sum = element(out) != 0 ? ptx::fma(element(out), element(d_out), sum) : sum;
   }
   ATTENTILE_UNROLL
   for (int distance = 1; distance < tile::kWarpThreads; distance *= 2) {

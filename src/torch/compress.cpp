@@ -124,7 +124,7 @@ class CompressCall {
       reject("state has strides ", sizes_text(state.strides()),
              "; it is never copied, so its last axis must be contiguous");
     }
-    problem_.state_rows = state.size(0);
+    problem_.state_row_count = state.size(0);
     problem_.state_tokens = state.size(1);
     tensors_.past_seqlens = add_sequence_numbers("past_seqlens", past_seqlens);
     tensors_.state_rows = add_sequence_numbers("state_rows", rows);

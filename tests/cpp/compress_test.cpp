@@ -65,7 +65,7 @@ TEST_P(Compress, CarriesAnUnfinishedGroupInItsState) {
   for (const int32_t ratio : {4, 128}) {
     CompressCall call(GetParam().backend, ratio);
     const int64_t tokens = call.problem.tokens;
-    call.problem.state_rows = 1;
+    call.problem.state_row_count = 1;
     call.problem.state_tokens = ratio == 4 ? 8 : 128;
     Tensor state(kFp32, 1, call.problem.state_tokens, 2, call.width);
     call.tensors.state = state.output();

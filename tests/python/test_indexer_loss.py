@@ -211,6 +211,31 @@ def test_target_is_v4s_probabilities_of_its_compressed_entries():
         assert loss[token].item() == pytest.approx(expected.item(), abs=1e-5)
 
 
+def test_autocast():
+    inputs = problem()[:5]
+    with torch.autocast(DEVICE.type, torch.bfloat16):
+        loss = indexer.kl_loss(*(x.float() for x in inputs))
+    assert_same(loss, indexer.kl_loss(*inputs))
+
+
+@cpu_only
+def test_an_exported_program_can_be_trained():
+    inputs, indices = problem(), lists()
+
+    class Loss(torch.nn.Module):
+        def forward(self, index_q, index_k, weights, q, k):
+            return indexer.kl_loss(index_q, index_k, weights, q, k, indices=indices)
+
+    program = torch.export.export(Loss(), tuple(inputs[:5])).module()
+    assert_same(run(*inputs, function=program), run(*inputs, indices=indices))
+
+
+def test_torch_func_is_refused():
+    index_q, *others = problem()[:5]
+    with pytest.raises(NotImplementedError, match=r"kl_loss does not support torch\.func"):
+        torch.func.grad(lambda x: indexer.kl_loss(x, *others).sum())(index_q)
+
+
 def test_heads_whose_probability_lies_elsewhere():
     lse = torch.tensor([[300, 301, 299], [math.inf, 4, -math.inf], [math.inf] * 3], device=DEVICE)
     loss, d_q, _, _ = check(*problem(3), lse=lse.T)

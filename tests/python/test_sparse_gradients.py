@@ -106,6 +106,36 @@ def test_tokens_of_several_rounds_share_slots(deterministic):
     check(call | {"lengths": lengths([70, 3, 25, 40] * 5)}, deterministic=deterministic)
 
 
+@pytest.mark.parametrize("operator", ["sparse", "v4"])
+def test_padding_may_have_nan_for_its_gradient(operator):
+    if operator == "v4":
+        call = layer(1, ratio=0) | {"q": queries("bf16", 3, 4), "cu_seqlens_q": starts([2])}
+    else:
+        call = small() | {"sinks": randn(4)}
+        call["indices"][2] = -1
+    d_out, d_lse = random_d_out(call["q"]), random_d_lse(call["q"])
+    expected = check(call, d_out, d_lse, deterministic=True)
+    d_out[2] = math.nan
+    assert_same(differentiate(call, d_out, d_lse, deterministic=True), expected)
+
+
+@pytest.mark.parametrize("make_call", [small, layer])
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16])
+def test_autocast_follows_a_16_bit_cache(make_call, stored):
+    call = make_call()
+    caches = [name for name in ("cache", "kv", "compressed") if name in call]
+    given = call | {"q": call["q"].float()} | {name: call[name].to(stored) for name in caches}
+    dtype = torch.float16 if stored == torch.float32 else stored
+    cast = call | {name: call[name].to(dtype) for name in ("q", *caches)}
+    d_out = random_d_out(cast["q"])
+    with torch.autocast(DEVICE.type, torch.float16):
+        results = attend(**given)
+        gradients = differentiate(given, d_out, deterministic=True)
+    assert_same(results, attend(**cast))
+    expected = differentiate(cast, d_out, deterministic=True)
+    assert_same(gradients, {name: x.to(given[name].dtype) for name, x in expected.items()})
+
+
 @pytest.mark.memcheck
 def test_unlisted_slots_may_hold_nan_and_get_zero():
     call = listed((3,), entries=70, heads=4, pool=(3, 8, 1))

@@ -160,6 +160,13 @@ def test_boolean_mask_is_refused():
         models.ours(models.tokens(), attention_mask=mask)
 
 
+def test_packed_documents_are_refused():
+    models = v4_models()
+    bounds = torch.tensor([0, 9, TOKENS], device=models.device)
+    with pytest.raises(NotImplementedError, match="compresses across the bounds"):
+        models.ours(models.tokens()[:1], cu_seq_lens_q=bounds, cu_seq_lens_k=bounds)
+
+
 def test_autocast():
     models = v4_models()
     models.ours.float()

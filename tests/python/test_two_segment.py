@@ -267,6 +267,13 @@ def test_compiled_once_for_any_lengths(fresh_compiler):
             assert_same(traced(*call), attend(*call))
 
 
+def test_autocast():
+    q, k, v = inputs(1, 2, 1, 9, 64)
+    with torch.autocast(q.device.type, torch.float16):
+        results = run(q.float(), k, v, 4, 5)
+    assert_same(results, run(q, k, v, 4, 5))
+
+
 @gpu_only
 def test_graph_replays_on_new_values():
     q, k, v = inputs(3, 64, 1, 1001, 512)
@@ -297,7 +304,7 @@ def test_fmha_decode_biases_the_window_and_aligns_at_its_start():
     torch.testing.assert_close(lse, logits.logsumexp(-1).float())
     expected = logits.softmax(-1) @ v.double().mT[:, None]
     torch.testing.assert_close(out.double(), expected, rtol=2**-7, atol=2**-8)
-    assert_same(dsv4.fmha_decode(q, k, v, 0.1, 20, 3, False, None), run(q, k, v, 20, 3, scale=0.1))
+    assert_same(dsv4.fmha_decode(q, k, v, 0.1, 20, 3, 0, None), run(q, k, v, 20, 3, scale=0.1))
 
 
 @pytest.mark.parametrize(

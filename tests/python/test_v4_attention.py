@@ -10,7 +10,16 @@ from attentile import _v4_attention
 from attentile._reference import v4_attention as reference
 from attentile._reference.cache_formats import pack_v4
 from attentile._reference.preparation import rotary_table, rotate
-from harness import DEVICE, ON_CPU, assert_same, gpu_only, lengths, randn, starts
+from harness import (
+    DEVICE,
+    ON_CPU,
+    assert_same,
+    gpu_only,
+    hopper_kernels_only,
+    lengths,
+    randn,
+    starts,
+)
 from v4_inputs import check, paged, picks, pin, queries, run, serving, stored
 
 
@@ -77,6 +86,28 @@ def test_tokens_that_share_a_tile(form, heads, sms, monkeypatch):
     }
     assert ON_CPU or " tile_tokens=1 " not in _v4_attention.plan(**call)[0]
     check(**call)
+
+
+@pytest.mark.parametrize("form", ["bf16", "fp8"])
+def test_nan_stays_in_its_sequence_though_tokens_share_a_tile(form, monkeypatch):
+    pin(monkeypatch, form, 64)
+    entries = randn(4, 70, 512)
+    call = {"q": queries(form, 12, 8), "cu_seqlens_q": starts([1, 1, 1, 9])}
+    expected, _ = check(**call, kv=stored(entries, form))
+    entries[1, 65] = math.nan
+    expected[1] = math.nan
+    out, _ = run(**call, kv=stored(entries, form))
+    torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@hopper_kernels_only
+def test_a_negative_offset_gives_no_token_another_sequences_keys():
+    call = {"q": queries("bf16", 10, 8), "kv": queries("bf16", 5, 20), "num_splits": 1}
+    expected, _ = run(**call, cu_seqlens_q=starts([2] * 5))
+    out, _ = run(**call, cu_seqlens_q=lengths([0, 2, -1, 6, 8, 10]))
+    with pytest.raises(ValueError, match="cu_seqlens_q"):
+        attentile.check_errors()
+    assert ((out == expected) | (out == 0)).all() and out[6:].equal(expected[6:])
 
 
 @pytest.mark.parametrize("selects", [False, True])

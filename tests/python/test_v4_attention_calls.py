@@ -95,7 +95,7 @@ def test_wrong_python_types(name):
 def test_pages_that_hopper_cannot_read():
     call = small()
     call |= {"kv": pack_v4(call["kv"]), "compressed": pack_v4(randn(2, 3, 512))}
-    with pytest.raises(NotImplementedError, match=r"compressed is at .* multiples of 16 bytes"):
+    with pytest.raises(NotImplementedError, match=r"compressed has pages 1752 bytes .* pad them"):
         run(**call)
 
 

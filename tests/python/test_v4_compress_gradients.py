@@ -131,7 +131,7 @@ def test_other_derivatives_are_refused():
     given = tokens(CSA, 1, 4) | parameters(CSA)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         v4.compress(**given | {"gate": forward_ad.make_dual(randn(1, 4, 1024), given["gate"])})
-    with pytest.raises(ValueError, match="rotary_table requires grad"):
+    with pytest.raises(NotImplementedError, match="rotary_table requires grad"):
         v4.compress(**given | {"rotary_table": randn(4, 64).requires_grad_()})
     gate = given["gate"] = randn(1, 4, 1024).requires_grad_()
     (gradient,) = torch.autograd.grad(v4.compress(**given).sum(), gate, create_graph=True)

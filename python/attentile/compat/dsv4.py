@@ -25,6 +25,6 @@ def fmha_decode(
     `v4.two_segment_attention` defaults to the model's.
     """
     return v4.two_segment_attention(
-        q, k, v, n_compressed=n_comp, window_len=swa_len, causal=is_causal, sinks=attn_sink,
-        scale=scale_softmax, sink_mode="window_bias", align="top_left",
+        q, k, v, n_compressed=n_comp, window_len=swa_len, causal=bool(is_causal),
+        sinks=attn_sink, scale=scale_softmax, sink_mode="window_bias", align="top_left",
     )  # fmt: skip

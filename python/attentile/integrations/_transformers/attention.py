@@ -34,10 +34,10 @@ def attention_forward(
     """Takes [B, H, S, D] tensors. Returns the [B, S, H, D] output, and no attention weights."""
     _refuse_unsupported(extras)
     in_fp8 = in_fp8 and query.shape[2] > fp8.FEW_QUERIES
-    packing = _given_packing(query, key, extras)
     if deepseek_v4.is_its_config(getattr(module, "config", None)):
+        deepseek_v4.refuse_packing(extras)
         mask = deepseek_v4.require_additive(attention_mask)
-        if not (in_fp8 or dropout or packing):
+        if not (in_fp8 or dropout):
             listed = deepseek_v4.attend_sparsely(query, key, mask, scaling, s_aux)
             if listed is not None:
                 return listed, None
@@ -50,7 +50,7 @@ def attention_forward(
         options = dict(attention_mask.options)
     else:
         options = _explicit_options(attention_mask, key)
-    options |= packing
+    options |= _given_packing(query, key, extras)
     if position_bias is not None:
         options["mask"] = _add_bias(options.get("mask"), position_bias)
     if indices is not None:

@@ -4,6 +4,8 @@ The model appends its compressed entries to the keys, and their selection to the
 0 and -inf. So its mask must be additive, and no causal or window rule holds along the keys.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
@@ -14,6 +16,14 @@ _WIDTH = 512
 
 def is_its_config(config: object) -> bool:
     return getattr(config, "model_type", None) == "deepseek_v4"
+
+
+def refuse_packing(extras: Mapping[str, object]) -> None:
+    if any(extras.get(name) is not None for name in ("cu_seq_lens_q", "cu_seq_lens_k")):
+        raise NotImplementedError(
+            "attentile got cu_seq_lens_q, but deepseek_v4 compresses across the bounds of packed "
+            "documents; use a padded batch"
+        )
 
 
 def require_additive(mask: Tensor | None) -> Tensor:
@@ -37,8 +47,6 @@ def attend_sparsely(
     visible = mask[:, 0] == 0
     if not (visible | (mask[:, 0] <= torch.finfo(mask.dtype).min)).all():
         return None
-    if torch.is_autocast_enabled(query.device.type):
-        query, key = (x.to(torch.get_autocast_dtype(query.device.type)) for x in (query, key))
     slots = _visible_slots(visible.expand(batch, -1, -1))
     out: Tensor = mla.sparse_attention(
         query.transpose(1, 2), key[:, 0], slots, scale=scale, sinks=sinks

@@ -117,7 +117,7 @@ class SparseMla(DeepseekV32Attention):
 
     def _refuse_unsupported(self, x: Tensor, mask: Tensor, extras: dict[str, Any]) -> None:
         if torch.is_grad_enabled() and any(t.requires_grad for t in (x, *self.parameters())):
-            raise NotImplementedError("sparse MLA has no backward pass; use torch.no_grad()")
+            raise NotImplementedError("use_sparse_mla has no backward pass; use torch.no_grad()")
         if self.training and self.attention_dropout > 0:
             raise NotImplementedError("sparse MLA has no dropout; use eval()")
         if mask.shape[1] != 1:
