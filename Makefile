@@ -12,6 +12,8 @@ export PATH := $(BIN):$(PATH)
 # With these, ccache leaves the checkout's folder out of its keys, so that checkouts share a cache.
 export CCACHE_BASEDIR := $(CURDIR)
 export CCACHE_NOHASHDIR := 1
+# Without this, ccache passes over every file that uses a precompiled header.
+export CCACHE_SLOPPINESS := pch_defines,time_macros
 
 NVCC := $(firstword $(shell command -v nvcc) \
                     $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
@@ -54,12 +56,14 @@ build: tools
 	$(call configure_main,$(NVCC),yes)
 	$(compile_main)
 
-# The workers fill the cores, so each gets one thread.
+# The workers fill the cores, so each gets one thread. malloc keeps the memory of freed tensors,
+# which the FP64 reference would otherwise fault in again at every step.
 test: build
 	$(BIN)/ctest --test-dir build -j $(JOBS) --output-on-failure --no-tests=error
 	set -e; for backend in $(BACKENDS); do \
 	  echo "Testing the $$backend back end"; \
 	  ATTENTILE_BACKEND=$$backend OMP_NUM_THREADS=1 \
+	    MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000 \
 	    $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 $(PYTEST_FLAGS); \
 	done
 
@@ -79,10 +83,11 @@ format: .venv/installed
 	$(BIN)/ruff check --select I --fix
 	$(BIN)/ruff format
 
+# -Og compiles a third faster than -O1, and the tests run as fast.
 sanitize: tools
 	$(call configure,build-sanitize,-DATTENTILE_SANITIZE=ON -DATTENTILE_HOPPER=OFF \
 	  -DATTENTILE_EMULATOR=ON -DATTENTILE_TESTS=ON -DCMAKE_BUILD_TYPE=RelWithDebInfo \
-	  -DCMAKE_CXX_FLAGS_RELWITHDEBINFO="-O1 -g1")
+	  -DCMAKE_CXX_FLAGS_RELWITHDEBINFO="-Og -g1")
 	$(BIN)/cmake --build build-sanitize -j $(JOBS)
 	$(BIN)/ctest --test-dir build-sanitize -j $(JOBS) --output-on-failure --no-tests=error
 

@@ -27,8 +27,10 @@ def choose_units(build: Path) -> dict[Path, list[str]]:
     units, samples, kinds = {}, defaultdict(str), set()
     for entry in sorted(entries, key=lambda entry: not entry["file"].endswith(".cu")):
         path, command = Path(entry["file"]), shlex.split(entry["command"])
-        if path.is_relative_to(build / "_deps"):
-            continue  # A fetched GoogleTest is not ours to lint.
+        if path.is_relative_to(build / "_deps") or path.name.startswith("cmake_pch"):
+            continue  # A fetched GoogleTest and precompiled headers are not ours to lint.
+        if path.match("generated/*_kernel.cpp") and any(u.stem == path.stem for u in units):
+            continue  # The emulator's wrapper of a file that is already there for nvcc.
         if not path.match("generated/*_rows_[0-9]*"):
             units[path] = command
             continue
@@ -49,7 +51,7 @@ def clang_flags(path: Path, command: list[str]) -> list[str]:
     words = iter(command)
     flags = []
     for word in words:
-        if word in ("-isystem", "-include"):
+        if word == "-isystem":
             flags += [word, next(words)]
         elif word.startswith("-isystem="):
             flags += word.split("=", 1)
