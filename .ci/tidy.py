@@ -29,8 +29,6 @@ def choose_units(build: Path) -> dict[Path, list[str]]:
         path, command = Path(entry["file"]), shlex.split(entry["command"])
         if path.is_relative_to(build / "_deps") or path.name.startswith("cmake_pch"):
             continue  # A fetched GoogleTest and precompiled headers are not ours to lint.
-        if path.match("generated/*_kernel.cpp") and any(u.stem == path.stem for u in units):
-            continue  # The emulator's wrapper of a file that is already there for nvcc.
         if not path.match("generated/*_rows_[0-9]*"):
             units[path] = command
             continue
