@@ -157,3 +157,24 @@ def test_table_sets_logits_alone_against_each_other(tmp_path, capsys):
     assert "attentile 500.0 4033 (94%) 2.00× 3.30 met torch.compile 1000.0" in table
     assert "710 (58%) 1.31× 1.40 missed deepgemm+torch.topk 7836.9*" in table
     assert "1065 (87%) 1.12× – deepgemm-logits-only 4489.1*" in table
+
+
+@pytest.mark.parametrize(
+    ("name", "met_us", "missed_us", "wanted"),
+    [
+        ("v4-two-segment-decode", 300, 330, "80% of read"),
+        ("v4-compress-32k", 90, 93, "75% of copy"),
+        ("v4-sparse-backward", 2850, 2880, "300 TFLOP/s"),
+    ],
+)
+def test_a_row_without_a_peer_is_set_against_its_rate(
+    name, met_us, missed_us, wanted, tmp_path, capsys
+):
+    for us, verdict in ((met_us, "met"), (missed_us, "missed")):
+        result = result_of(name, {"attentile": us})
+        result.copy_gb_per_s = 4000
+        save([result], tmp_path / "run.json")
+        assert main(["bench", "--from-json", str(tmp_path / "run.json")]) == 0
+        table = " ".join(capsys.readouterr().out.split())
+        assert f"{wanted} {verdict}" in table
+        assert "copy 4000 GB/s" in table

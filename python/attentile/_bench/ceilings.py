@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,8 +15,14 @@ _READ_ROW_ELEMENTS = 2**15
 _PRODUCT_SIDE = {"cuda": 8192, "cpu": 512}
 
 
-def measure_ceilings(device: str, rounds: int, *, fp8: bool = False) -> tuple[float, float]:
-    """GB/s of a sum, and TFLOP/s of a matrix product in FP8 or the type of the device's rows."""
+class Ceilings(NamedTuple):
+    read_gb_per_s: float
+    copy_gb_per_s: float  # of the bytes read and the bytes written
+    product_tflop_per_s: float
+
+
+def measure_ceilings(device: str, rounds: int, *, fp8: bool = False) -> Ceilings:
+    """A sum, a copy, and a matrix product in FP8 or the type of the device's rows."""
     on_gpu = device == "cuda"
     side = _PRODUCT_SIDE[device]
     dtype = torch.bfloat16 if on_gpu else torch.float32
@@ -27,12 +34,17 @@ def measure_ceilings(device: str, rounds: int, *, fp8: bool = False) -> tuple[fl
     timers = {
         "sum": timer([values.sum]),
         "row sums": timer([partial(values.sum, 1)]),
+        "copy": timer([partial(Tensor.copy_, *values.chunk(2))]),
         "product": timer([multiply]),
     }
     seconds = median_seconds(timers, rounds)
     # The quicker way to read counts, since a low ceiling would flatter every row.
     read_seconds = min(seconds["sum"], seconds["row sums"])
-    return values.nbytes / read_seconds / 1e9, 2 * side**3 / seconds["product"] / 1e12
+    return Ceilings(
+        values.nbytes / read_seconds / 1e9,
+        values.nbytes / seconds["copy"] / 1e9,
+        2 * side**3 / seconds["product"] / 1e12,
+    )
 
 
 def _fp8_product(left: Tensor, right: Tensor) -> Callable[[], Tensor]:

@@ -55,6 +55,7 @@ class Result:
     operator_family: str = ""
     # The device's ceilings, as measured in the same run. A GPU's fp8 rows have the FP8 product.
     read_gb_per_s: float | None = None
+    copy_gb_per_s: float | None = None
     product_tflop_per_s: float | None = None
     # Earlier times on the same kind of card, of peers that this run did not time.
     recorded_us: dict[str, float] = field(default_factory=dict)
@@ -62,6 +63,8 @@ class Result:
     target: float | None = None
     # Likewise for inputs that are already FP8, over FlashAttention-3.
     prequantised_target: float | None = None
+    # For a row without a peer: a share of the "read" or the "copy" ceiling, or "TFLOP/s".
+    rate_target: dict[str, float] = field(default_factory=dict)
 
     @property
     def family(self) -> str:
@@ -102,6 +105,15 @@ class Result:
         else:
             rate, ceiling = self.tflop_per_s(name), self.product_tflop_per_s
         return speedup >= target or (ceiling is not None and rate >= CEILING_SHARE * ceiling)
+
+    def rate_as(self, measure: str) -> float | None:
+        """Ours, in one of the measures of `rate_target`."""
+        if OURS not in self.us:
+            return None
+        if measure == "TFLOP/s":
+            return self.tflop_per_s(OURS)
+        ceiling = {"read": self.read_gb_per_s, "copy": self.copy_gb_per_s}[measure]
+        return self.gb_per_s(OURS) / ceiling if ceiling else None
 
     def gb_per_s(self, name: str) -> float:
         return self.bytes / self.us[name] / 1e3

@@ -143,7 +143,8 @@ def _operator_table(results: Sequence[Result]) -> Table:
 def _notes(results: Sequence[Result]) -> str:
     notes = dict.fromkeys(
         f"Ceilings in this run: read {result.read_gb_per_s:.0f} GB/s, "
-        f"product {_figure(result.product_tflop_per_s)} TFLOP/s."
+        + (f"copy {result.copy_gb_per_s:.0f} GB/s, " if result.copy_gb_per_s else "")
+        + f"product {_figure(result.product_tflop_per_s)} TFLOP/s."
         for result in results
         if result.read_gb_per_s and result.product_tflop_per_s
     )
@@ -173,9 +174,17 @@ def _invariant_time(result: Result) -> str:
 
 
 def _target(result: Result, name: str) -> str:
+    for measure, least in result.rate_target.items():
+        if name == OURS and (rate := result.rate_as(measure)) is not None:
+            wanted = f"{least:.0f} {measure}" if least > 1 else f"{least:.0%} of {measure}"
+            return f"{wanted} {_verdict(rate >= least)}"
     if (target := result.target_of(name)) is None:
         return "[dim]–"
-    return f"{target:.2f} {'[green]met' if result.meets_target(name) else '[red]missed'}"
+    return f"{target:.2f} {_verdict(result.meets_target(name))}"
+
+
+def _verdict(met: bool) -> str:
+    return "[green]met" if met else "[red]missed"
 
 
 def _figure(rate: float) -> str:

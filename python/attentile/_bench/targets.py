@@ -1,4 +1,4 @@
-"""The speed-ups that rows must reach, and the recorded times of peers that are hard to install."""
+"""What rows must reach, and the recorded times of peers that are hard to install."""
 
 import json
 from importlib.resources import files
@@ -13,6 +13,9 @@ def add_target(result: Result) -> None:
     """
     targets = json.loads(files("attentile._bench").joinpath("targets.json").read_text())
     if result.id not in targets:
+        return
+    if "rate" in targets[result.id]:
+        result.rate_target = targets[result.id]["rate"]
         return
     recorded = targets[result.id]["h200_us"]
     if "H200" in result.hardware.split():

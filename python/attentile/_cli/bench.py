@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from attentile._bench.catalogue import Implemented, Row, Unimplemented, all_rows, select_rows
-from attentile._bench.ceilings import measure_ceilings
+from attentile._bench.ceilings import Ceilings, measure_ceilings
 from attentile._bench.contenders import PEERS, Contender
 from attentile._bench.decode_contenders import DECODE_PEERS
 from attentile._bench.fp8_contenders import FP8_PEERS
@@ -113,7 +113,7 @@ def _measure(
                 workload, peers, arguments.rounds, lambda step: progress.update(task, step=step)
             )
             if measured := ceilings.get(_ceiling_kind(workload)):
-                result.read_gb_per_s, result.product_tflop_per_s = measured
+                result.read_gb_per_s, result.copy_gb_per_s, result.product_tflop_per_s = measured
             results.append(result)
             _log(result, console)
             if arguments.json:
@@ -128,7 +128,7 @@ def _ceiling_kind(row: Implemented) -> tuple[str, bool]:
     return row.device, fp8 and row.device == "cuda"
 
 
-def _ceilings(device: str, fp8: bool, rounds: int, console: Console) -> tuple[float, float] | None:
+def _ceilings(device: str, fp8: bool, rounds: int, console: Console) -> Ceilings | None:
     try:
         return measure_ceilings(device, rounds, fp8=fp8)
     except RuntimeError as error:  # They may be all that a busy card has no room for.
