@@ -21,7 +21,7 @@
 #include "ptx/async_copy.h"
 #include "ptx/gather.h"
 #include "ptx/math.h"
-#include "ptx/streaming_store.h"
+#include "ptx/streaming.h"
 #include "ptx/thread.h"
 #include "tile/pipeline.h"
 #include "tile/product.h"
@@ -188,6 +188,7 @@ class TermsConsumer {
  private:
   using Scores = tile::Accumulator<kTermEntries>;
   using Rounded = tile::Operand<Element, kTermEntries>;
+  using TermRows = int32_t[tile::kThreadRows][2];  // of the even and the odd quad of a pair
 
   static constexpr int kHalf = kLatentChannels / 2;
   static constexpr int kFirstChannel = kIsFirst ? 0 : kHalf;
@@ -224,8 +225,11 @@ class TermsConsumer {
     } else {
       write_d_scores();
     }
-    const int32_t term_rows[] = {shared_.term_rows[tile::thread_row(0)],
-                                 shared_.term_rows[tile::thread_row(1)]};
+    TermRows term_rows;
+    ATTENTILE_UNROLL
+    for (int i = 0; i < 2 * tile::kThreadRows; ++i) {
+      term_rows[i / 2][i % 2] = shared_.term_rows[(tile::thread_row(i / 2) & ~1) + i % 2];
+    }
     ptx::named_barrier_sync(kBothAreReady, kBoth);
 
     add_to_d_q();
@@ -297,7 +301,7 @@ class TermsConsumer {
 
   // terms = d_scoresᵀ · Q + weightsᵀ · dO
   template <int kColumns, bool kIsValue>
-  ATTENTILE_DEVICE void write_slice(int first, const int32_t (&term_rows)[tile::kThreadRows]) {
+  ATTENTILE_DEVICE void write_slice(int first, const TermRows& term_rows) {
     tile::Accumulator<kColumns> terms;
     const auto add = [&](auto left, auto right, bool accumulate) {
       ATTENTILE_UNROLL
@@ -318,20 +322,26 @@ class TermsConsumer {
 
   template <int kColumns>
   ATTENTILE_DEVICE void store_terms(tile::Accumulator<kColumns>& terms, int first,
-                                    const int32_t (&term_rows)[tile::kThreadRows]) {
+                                    const TermRows& term_rows) {
     ATTENTILE_UNROLL
     for (int row = 0; row < tile::kThreadRows; ++row) {
-      uint16_t* const target = params_.terms + int64_t{greater(term_rows[row], 0)} * kWidth +
-                               8 * tile::lane_in_quad() + first;
       ATTENTILE_UNROLL
-      for (int group = 0; group < kColumns / 32; ++group) {
-        tile::Chunk chunk;
+      for (int line = 0; line < kColumns / 64; ++line) {
+        tile::Chunk chunks[2];
         ATTENTILE_UNROLL
-        for (int word = 0; word < 4; ++word) {
-          const int slot = 8 * group + 2 * word;
-          chunk.words[word] = ptx::pack<Element>(terms.at(row, slot), terms.at(row, slot + 1));
+        for (int word = 0; word < 8; ++word) {
+          const int slot = 16 * line + 2 * word;
+          chunks[word / 4].words[word % 4] =
+              ptx::pack<Element>(terms.at(row, slot), terms.at(row, slot + 1));
         }
-        ptx::store_streaming_if(term_rows[row] >= 0, target + 32 * group, chunk.words);
+        tile::join_lines(chunks[0], chunks[1]);
+        ATTENTILE_UNROLL
+        for (int side = 0; side < 2; ++side) {
+          const int32_t term_row = term_rows[row][side];
+          uint16_t* const target =
+              params_.terms + int64_t{term_row} * kWidth + first + 8 * (ptx::lane_index() % 8);
+          ptx::store_streaming_if(term_row >= 0, target + 64 * line, chunks[side].words);
+        }
       }
     }
   }

@@ -28,6 +28,7 @@
 #include "hopper/sparse_v4_loader.h"
 #include "ptx/global.h"
 #include "ptx/remote.h"
+#include "ptx/streaming.h"
 #include "ptx/thread.h"
 #include "tile/pipeline.h"
 #include "tile/product.h"
@@ -54,6 +55,7 @@ struct ManyHeadsShared {
   float output_scales[kTiles][Config::kHeads];  // after them, if they are the work's last
   SparseHandOver<Config> hand_over;
   ptx::Mbarrier weighted[kTiles];
+  ptx::Mbarrier queries_landed;
 
   ATTENTILE_DEVICE auto& half(const WideCursor& at, int index) {
     return ring.halves[at.half(index).stage()];
@@ -108,6 +110,9 @@ class ManyHeadsScorer {
   }
 
   ATTENTILE_DEVICE void take_queries(const Queries& queries) {
+    if (Config::kStreamsQueries && first_row_ == 0 && ptx::elect_one()) {
+      queries.stream(shared_.first_queries, shared_.queries_landed);
+    }
     queries.request(second_queries_, Config::first_channel(1));
     if constexpr (kRopeInRegisters) {
       rope_queries_ = {};
@@ -115,12 +120,18 @@ class ManyHeadsScorer {
     } else if constexpr (kRopeInShared) {
       queries.request(shared_.rope_queries, kLatentChannels);
     }
-    queries.request(shared_.first_queries, Config::first_channel(0));
+    if constexpr (!Config::kStreamsQueries)
+      queries.request(shared_.first_queries, Config::first_channel(0));
     if constexpr (Config::kSegments) take_sinks(queries.work());
     Queries::arrange(second_queries_);
     if constexpr (kRopeInRegisters) Queries::arrange(rope_queries_);
-    ptx::wait_for_copies();
-    sync();
+    if constexpr (Config::kStreamsQueries) {
+      ptx::mbarrier_wait(shared_.queries_landed, queries_at_.parity());
+      queries_at_.advance();
+    } else {
+      ptx::wait_for_copies();
+      sync();
+    }
   }
 
   // Works are short here, so their ends must not wait for a load.
@@ -230,6 +241,7 @@ class ManyHeadsScorer {
   int first_row_;
   SparseCursor at_;
   tile::Cursor<WideCursor::kExtras> weighted_at_;
+  tile::Cursor<1> queries_at_;
   tile::OnlineSoftmax softmax_;
   float largest_[tile::kThreadRows];  // no call with segments asks for it
   tile::Operand<Element, kRopeChannels> rope_queries_;
@@ -251,7 +263,7 @@ class ManyHeadsOutput {
     for (int32_t work = ptx::block_index(); work < params_.tiling.works;
          work = work_after<Config>(work, last_note(0))) {
       output_.clear();
-      while (!add_tile()) release_tile();
+      for (bool is_first = true; !add_tile(is_first); is_first = false) release_tile();
       const float* scales = shared_.output_scales[at_.extra()];
       const float upper = scales[tile::thread_row(0)];
       const float lower = scales[tile::thread_row(1)];
@@ -292,13 +304,13 @@ class ManyHeadsOutput {
   }
 
   // Returns whether the tile is the work's last.
-  ATTENTILE_DEVICE bool add_tile() {
+  ATTENTILE_DEVICE bool add_tile(bool is_first) {
     ptx::mbarrier_wait(shared_.weighted[weighted_at_.stage()], weighted_at_.parity());
     weighted_at_.advance();
     const bool ends_work = ptx::any_lane(shared_.hand_over.note(at_).ends_work != 0);
     const float* owed = shared_.owed_factors[at_.extra()];
     const float factors[] = {owed[tile::thread_row(0)], owed[tile::thread_row(1)]};
-    if (ptx::any_lane(factors[0] != 1 || factors[1] != 1)) {
+    if (!is_first && ptx::any_lane(factors[0] != 1 || factors[1] != 1)) {
       output_.for_each([&](float& value, int row, int) { value *= factors[row]; });
     }
     output_.pin();
@@ -329,7 +341,7 @@ class ManyHeadsOutput {
             ptx::pack<Element>(source.at(row, slot) * scale, source.at(row, slot + 1) * scale);
       }
       tile::transpose_quad(chunk);
-      ptx::store_if(exists, first + 4 * group, chunk.words);
+      ptx::store_streaming_if(exists, first + 4 * group, chunk.words);
     }
   }
 
@@ -397,6 +409,7 @@ void sparse_many_heads(const ATTENTILE_GRID_CONSTANT typename Config::Params par
   if (warp == 0 && ptx::elect_one()) {
     shared.hand_over.init((Config::kPaired ? 4 : 2) * kWarpgroupWarps);
     for (ptx::Mbarrier& barrier : shared.weighted) ptx::mbarrier_init(barrier, kWarpgroupWarps);
+    ptx::mbarrier_init(shared.queries_landed, 1);
     ptx::fence_mbarrier_init();
   }
   if constexpr (Config::kPaired) {

@@ -63,6 +63,7 @@ struct TileRow {
 struct SparseParams {
   static constexpr bool kSegments = false;
 
+  ptx::TensorMap q_map;  // only if the kernel's shape streams_queries()
   SparseTiling tiling;
   attentile_input q;
   KeyList keys;
@@ -126,6 +127,10 @@ struct SparseShape {
 
   constexpr int block_heads() const { return lesser(heads, 64); }
   constexpr int blocks() const { return heads / block_heads(); }
+  // For prefill, whose keys L2 would hold but for the queries.
+  constexpr bool streams_queries() const {
+    return heads == 64 && format == ATTENTILE_KEYS_PLAIN && !has_segments;
+  }
 };
 
 struct SparseKernel {

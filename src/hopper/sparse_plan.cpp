@@ -150,6 +150,7 @@ class Plan final : public SparsePlan {
     ptx::DeviceScope scope;
     ATTENTILE_TRY(scope.enter(problem().device));
     SegmentParams params = make_params(tensors, workspace);
+    if (kernel_.shape.streams_queries()) ATTENTILE_TRY(map_queries(tensors.q, params.q_map));
     // An early launch would wait on the very multiprocessors that a margin keeps free.
     ptx::Launch launch{.blocks = blocks_,
                        .threads = 0,
@@ -172,9 +173,19 @@ class Plan final : public SparsePlan {
     return check_layout(name, cache, 1);
   }
 
+  Status map_queries(const attentile_input& q, ptx::TensorMap& map) const {
+    AttentionProblem dense{};
+    dense.batch = problem().batch;
+    dense.q_tokens = problem().tokens;
+    dense.q_heads = problem().heads;
+    return TensorMapper(dense, RowAxis::kQueries, kTileRows, 1, q.data)
+        .map(q, kLatentChannels, map);
+  }
+
   SegmentParams make_params(const SegmentedTensors& tensors, void* workspace) const {
     const auto token_rows = static_cast<uint32_t>(kTileRows / choice_.tile_tokens);
-    return {{.tiling = tiling_,
+    return {{.q_map = {},
+             .tiling = tiling_,
              .q = tensors.q,
              .keys = {problem().keys, tensors.keys},
              .results = {problem(), tensors},

@@ -6,6 +6,7 @@
 #include "hopper/sparse_params.h"
 #include "hopper/sparse_ring.h"
 #include "ptx/gather.h"
+#include "ptx/streaming.h"
 #include "ptx/thread.h"
 #include "tile/registers.h"
 #include "tile/shared.h"
@@ -26,7 +27,8 @@ class SparseQueries {
     constexpr int kWarpRows = kRows / kWarpgroupWarps;
     const int row = thread() / tile::kWarpThreads * kWarpRows + ptx::lane_index();
     const int channels = kLatentChannels + (has_rope(params_) ? kRopeChannels : 0);
-    ptx::prefetch_if(ptx::lane_index() < kWarpRows && has(row), address(row, 0), 2 * channels);
+    ptx::prefetch_streaming_if(ptx::lane_index() < kWarpRows && has(row), address(row, 0),
+                               2 * channels);
   }
 
   // Starts copies, for which ptx::wait_for_copies waits.
@@ -44,6 +46,13 @@ class SparseQueries {
     }
   }
 
+  // The same by TMA, which can tell L2 not to keep them in place of keys. One thread calls this.
+  template <class Tile>
+  ATTENTILE_DEVICE void stream(Tile& target, ptx::Mbarrier& landed) const {
+    target.load(params_.q_map, work_.heads.begin, work_.token.token, work_.token.batch, landed,
+                ptx::Eviction::kFirst);
+  }
+
   // Starts loads of 16 bytes a lane, which arrange() then deals out within each quad.
   template <class Element, int kColumns>
   ATTENTILE_DEVICE void request(tile::Operand<Element, kColumns>& target, int first_channel) const {
@@ -55,7 +64,7 @@ class SparseQueries {
         const uintptr_t source = address(row, first_channel + own % 4 * 8);
         ATTENTILE_UNROLL
         for (int step = side; step < target.kSteps; step += 2) {
-          ptx::load_if(has(row), target.words[step], source + step / 2 * 64);
+          ptx::load_streaming_if(has(row), target.words[step], source + step / 2 * 64);
         }
       }
     } else {
@@ -63,7 +72,7 @@ class SparseQueries {
       for (int step = 0; step < target.kSteps; ++step) {
         const int row = tile::thread_row(step % 2);
         const uintptr_t source = address(row, first_channel + 8 * tile::lane_in_quad());
-        ptx::load_if(has(row), target.words[step], source + step / 2 * 64);
+        ptx::load_streaming_if(has(row), target.words[step], source + step / 2 * 64);
       }
     }
   }

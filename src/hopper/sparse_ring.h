@@ -25,6 +25,7 @@ struct SparseConfig {
   static constexpr int kHeads = Row::kShape.block_heads();
   static constexpr bool kPaired = Row::kShape.blocks() == 2;
   static constexpr bool kSegments = Row::kShape.has_segments;
+  static constexpr bool kStreamsQueries = Row::kShape.streams_queries();
   using Params = std::conditional_t<kSegments, SegmentParams, SparseParams>;
 
   // The rotated channels come with a tile's first half, which has more time to land.

@@ -1,8 +1,8 @@
 // Reads of global memory that some lanes leave out. Each has its condition inside, for the reason
 // in ptx/global.h, and the loads are relaxed for the one in ptx/early_load.h.
 //
-// None takes an eviction hint: none gained anything, and with one ptxas 13.0 can turn a cp.async
-// into an illegal instruction.
+// Keys gain nothing from an eviction hint, and with one ptxas 13.0 can turn a cp.async into an
+// illegal instruction.
 #pragma once
 
 #include <bit>

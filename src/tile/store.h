@@ -28,6 +28,13 @@ ATTENTILE_DEVICE void transpose_quad(Chunk& chunk) {
   trade(chunk.words[1], chunk.words[3], 2);
 }
 
+// From 128 bytes of each quad's row, gives a pair of quads one whole line of memory in each chunk:
+// the even quad's row in `first`, and the odd one's in `second`. Lane l has chunk l % 8 of each.
+ATTENTILE_DEVICE void join_lines(Chunk& first, Chunk& second) {
+  ATTENTILE_UNROLL
+  for (int word = 0; word < 4; ++word) trade(first.words[word], second.words[word], 4);
+}
+
 // Stores the first `columns` (a multiple of 8, or 0) of one of the thread's rows, times `scale`.
 template <class Element, int kColumns>
 ATTENTILE_DEVICE void store_row(Element* destination, int columns, Accumulator<kColumns>& source,

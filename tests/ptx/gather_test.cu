@@ -2,6 +2,7 @@
 #include "harness.h"
 #include "ptx/gather.h"
 #include "ptx/pairs.h"
+#include "ptx/streaming.h"
 
 namespace attentile::test::gather_test {
 
@@ -14,14 +15,21 @@ struct GatherParams {
 };
 
 // Every third lane has no source.
-ATTENTILE_KERNEL(32) void gather_words(GatherParams params) {
+template <bool kStreams>
+ATTENTILE_KERNEL(32)
+void gather_words(GatherParams params) {
   const int lane = ptx::lane_index();
   const bool exists = lane % 3 != 0;
   const uintptr_t source = exists ? reinterpret_cast<uintptr_t>(params.in + 4 * lane) : 16;
   uint32_t words[]{7, 7, 7, 7};
-  ptx::prefetch_if(exists, source, 16);
-  ptx::prefetch_line_if(exists, source);
-  ptx::load_if(exists, words, source);
+  if constexpr (kStreams) {
+    ptx::prefetch_streaming_if(exists, source, 16);
+    ptx::load_streaming_if(exists, words, source);
+  } else {
+    ptx::prefetch_if(exists, source, 16);
+    ptx::prefetch_line_if(exists, source);
+    ptx::load_if(exists, words, source);
+  }
   for (int i = 0; i < 4; ++i) params.out[4 * lane + i] = static_cast<int>(words[i]);
   params.out[128 + lane] = ptx::load_or(-5, exists, source + 4);
 }
@@ -29,7 +37,10 @@ ATTENTILE_KERNEL(32) void gather_words(GatherParams params) {
 TEST_F(Gather, LoadsOnlyWhatExists) {
   const DeviceArray in(tabulate(128, [](int i) { return 1 + i; }));
   const DeviceArray out(std::vector(160, -1));
-  run<gather_words>({1, 32}, GatherParams{in.data(), out.data()});
+  const DeviceArray streamed(std::vector(160, -1));
+  run<gather_words<false>>({1, 32}, GatherParams{in.data(), out.data()});
+  run<gather_words<true>>({1, 32}, GatherParams{in.data(), streamed.data()});
+  EXPECT_EQ(streamed.read(), out.read());
   EXPECT_EQ(out.read(), tabulate(160, [](int i) {
               if (i >= 128) return (i - 128) % 3 == 0 ? -5 : 2 + 4 * (i - 128);
               return i / 4 % 3 == 0 ? 0 : 1 + i;

@@ -1,7 +1,7 @@
 #include "harness.h"
 #include "ptx/early_load.h"
 #include "ptx/global.h"
-#include "ptx/streaming_store.h"
+#include "ptx/streaming.h"
 #include "ptx/tma.h"
 
 namespace attentile::test::global_test {
