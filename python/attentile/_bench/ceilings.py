@@ -28,13 +28,15 @@ def measure_ceilings(device: str, rounds: int, *, fp8: bool = False) -> Ceilings
     dtype = torch.bfloat16 if on_gpu else torch.float32
     left, right, product = torch.randn(3, side, side, dtype=dtype, device=device)
     values = torch.rand(_READ_BYTES[device] // 4, device=device).view(-1, _READ_ROW_ELEMENTS)
+    source, target = values.chunk(2)
     multiply = _fp8_product(left, right) if fp8 else partial(torch.mm, left, right.T, out=product)
 
     timer = GraphTimer if on_gpu else CpuTimer
     timers = {
         "sum": timer([values.sum]),
         "row sums": timer([partial(values.sum, 1)]),
-        "copy": timer([partial(Tensor.copy_, *values.chunk(2))]),
+        # In a graph, a plain copy would go to the copy engine, which is a third slower.
+        "copy": timer([partial(torch.neg, source, out=target)]),
         "product": timer([multiply]),
     }
     seconds = median_seconds(timers, rounds)
