@@ -15,13 +15,15 @@ include(cmake/HopperKernels.cmake)
 add_library(attentile_core OBJECT
   src/core/append.cpp src/core/checks.cpp src/core/compress.cpp src/core/fp8.cpp
   src/core/indexer.cpp src/core/indexer_loss.cpp src/core/key_segments.cpp src/core/merge.cpp
-  src/core/preparation.cpp src/core/sparse.cpp src/core/sparse_backward.cpp src/core/topk.cpp
-  src/core/two_segment.cpp src/core/v4_attention.cpp src/core/validate.cpp)
+  src/core/nsa.cpp src/core/pooling.cpp src/core/preparation.cpp src/core/sparse.cpp
+  src/core/sparse_backward.cpp src/core/topk.cpp src/core/two_segment.cpp
+  src/core/v4_attention.cpp src/core/validate.cpp)
 target_include_directories(attentile_core PUBLIC include src)
 
 add_library(attentile SHARED
   src/api/backends.cpp src/api/c_api.cpp src/api/compress.cpp src/api/elementwise.cpp
-  src/api/indexer.cpp src/api/indexer_loss.cpp src/api/sparse.cpp src/api/two_segment.cpp)
+  src/api/indexer.cpp src/api/indexer_loss.cpp src/api/nsa.cpp src/api/sparse.cpp
+  src/api/two_segment.cpp)
 add_library(attentile::attentile ALIAS attentile)
 target_include_directories(attentile PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_definitions(attentile PRIVATE ATTENTILE_VERSION="${PROJECT_VERSION}")

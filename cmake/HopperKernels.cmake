@@ -107,12 +107,13 @@ function(attentile_hopper_sources result extension)
   foreach(kernel
       hopper/backward_rows_kernel hopper/fp8_channels_kernel hopper/fp8_images_kernel
       hopper/indexer_kernel hopper/line_schedule_kernel hopper/mask_summary_kernel
-      hopper/merge_parts_kernel hopper/optional_gradients_kernel hopper/schedule_kernel
+      hopper/merge_parts_kernel hopper/nsa_backward_kernel hopper/nsa_select_kernel
+      hopper/nsa_selection_kernel hopper/optional_gradients_kernel hopper/schedule_kernel
       hopper/sparse_backward_kernel hopper/sparse_merge_kernel hopper/topk_kernel
       hopper/two_segment_kernel hopper/wide_backward_kernel portable/append_kernel
       portable/compress_backward_kernel portable/compress_kernel portable/convert_kernel
-      portable/indexer_loss_kernel portable/merge_kernel portable/prepare_query_kernel
-      portable/write_cache_kernel)
+      portable/indexer_loss_kernel portable/merge_kernel portable/pooling_kernel
+      portable/prepare_query_kernel portable/write_cache_kernel)
     if(extension STREQUAL "cu")
       list(APPEND units ${PROJECT_SOURCE_DIR}/src/${kernel}.cu)
     else()
@@ -122,7 +123,7 @@ function(attentile_hopper_sources result extension)
     endif()
   endforeach()
   foreach(host attention_plan backward_plan decode_plan forward_plan fp8_plan plan_parts tile_choice
-               indexer_plan sparse_backward_plan sparse_plan two_segment_plan widened_plan)
+               indexer_plan nsa_plan sparse_backward_plan sparse_plan two_segment_plan widened_plan)
     list(APPEND units ${hopper}/${host}.cpp)
   endforeach()
   set(${result} ${units} ${generated}/kernel_list_${extension}.cpp PARENT_SCOPE)

@@ -1,6 +1,7 @@
 """Trains a small GPT on real text, with attentile and with PyTorch's attention, and compares them.
 
 A seed fixes the first weights and the batches, so two runs of it differ only in their attention.
+With --nsa it also trains with Native Sparse Attention.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from attentile._library import selected_backend, selected_device
 VOCABULARY = 256  # Tokens are bytes.
 PEAK_LEARNING_RATE = 1.5e-3
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
+Attention = Callable[..., Tensor]  # of q, k and v, and for NSA the gates
 
 
 def attentile_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -37,8 +38,23 @@ def pytorch_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return functional.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
 
 
-ATTENTIONS = {"attentile": attentile_attention, "sdpa": pytorch_attention}
-COLOURS = {"attentile": "#d9480f", "sdpa": "#4c78a8"}
+def sparse_attention(q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> Tensor:
+    """The paper's sizes, shrunk for a short context so that most keys stay unseen."""
+    context = q.shape[1]
+    block = 64 if context >= 4096 else 16
+    out: Tensor = attentile.nsa.attention(
+        q, k, v, gates, length=block // 2, stride=block // 4, block_size=block,
+        count=min(max(context // block // 4, 4), 16), window=min(max(context // 8, 1), 512),
+    )  # fmt: skip
+    return out
+
+
+ATTENTIONS: dict[str, Attention] = {
+    "attentile": attentile_attention,
+    "sdpa": pytorch_attention,
+    "nsa": sparse_attention,
+}
+LINES = {"attentile": ("#d9480f", "-"), "sdpa": ("#4c78a8", "--"), "nsa": ("#2b8a3e", "-")}
 
 
 @dataclass(frozen=True)
@@ -83,6 +99,9 @@ class Block(nn.Module):
             nn.GELU(),
             nn.Linear(4 * width, width, bias=False),
         )
+        # Zeros draw no random numbers, which leaves the other weights as in a dense model.
+        is_gated = attention is sparse_attention
+        self.to_gates = nn.Parameter(torch.zeros(3 * self.heads, width)) if is_gated else None
 
     def forward(self, x: Tensor, rotations: Tensor) -> Tensor:
         normed = self.norm(x)
@@ -91,7 +110,10 @@ class Block(nn.Module):
         pairs = self.to_qk(normed).float().unflatten(-1, (2 * self.heads, -1, 2))
         turned = torch.view_as_real(torch.view_as_complex(pairs) * rotations)
         q, k = turned.flatten(-2).to(v.dtype).chunk(2, dim=2)
-        x = x + self.to_out(self.attention(q, k, v).flatten(2))
+        inputs = [q, k, v]
+        if self.to_gates is not None:
+            inputs.append(functional.linear(normed, self.to_gates).sigmoid().unflatten(-1, (-1, 3)))
+        x = x + self.to_out(self.attention(*inputs).flatten(2))
         out: Tensor = x + self.mlp(x)
         return out
 
@@ -177,8 +199,8 @@ def agreement(runs: dict[str, list[Run]]) -> dict[str, float]:
 def plot(runs: dict[str, list[Run]], title: str, path: Path) -> None:
     figure = Figure(figsize=(10, 4), layout="constrained")
     loss_axes, speed_axes = figure.subplots(1, 2, width_ratios=(3, 1))
-    for (name, group), line in zip(runs.items(), ("-", "--"), strict=True):
-        losses, colour = curves(group), COLOURS[name]
+    for name, group in runs.items():
+        losses, (colour, line) = curves(group), LINES[name]
         steps = range(losses.shape[1])
         lowest, highest = losses.amin(0).tolist(), losses.amax(0).tolist()
         loss_axes.fill_between(steps, lowest, highest, color=colour, alpha=0.2, linewidth=0)
@@ -200,6 +222,7 @@ def parse_arguments(defaults: Setting) -> tuple[Setting, bytes, argparse.Namespa
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     parser.add_argument("--json", type=Path, default="train_gpt.json", help="default: %(default)s")
     parser.add_argument("--plot", type=Path, default="train_gpt.png", help="default: %(default)s")
+    parser.add_argument("--nsa", action="store_true", help="also train with NSA")
     flags = {field.name: "--" + field.name.replace("_", "-") for field in fields(Setting)}
     for name, flag in flags.items():
         parser.add_argument(
@@ -237,10 +260,10 @@ def main() -> None:
     )
     print(f"{title}; {len(text):,} bytes of text")
 
-    runs: dict[str, list[Run]] = {name: [] for name in ATTENTIONS}
+    runs: dict[str, list[Run]] = {name: [] for name in ATTENTIONS if name != "nsa" or arguments.nsa}
     for seed in range(setting.seeds):
-        # A cool card runs faster, so the two take turns to go first.
-        for name in sorted(ATTENTIONS, reverse=seed % 2 == 0):
+        # A cool card runs faster, so they take turns to go first.
+        for name in sorted(runs, reverse=seed % 2 == 0):
             run = train(setting, ATTENTIONS[name], text, seed)
             runs[name].append(run)
             print(
@@ -256,6 +279,13 @@ def main() -> None:
         "SDPA's seeds span {spread_there:.2g} there, and {median_spread:.2g} at the median step.\n"
         "attentile trains at {speedup:.2f}× SDPA's speed.".format(**summary)
     )
+    if arguments.nsa:
+        last = {name: curves(runs[name])[:, -10:].mean() for name in ("nsa", "attentile")}
+        print(
+            "The last steps' mean loss is {nsa:.3f} with NSA, and {attentile:.3f} dense.".format(
+                **last
+            )
+        )
     saved_runs = {name: [asdict(run) for run in group] for name, group in runs.items()}
     report = {"hardware": hardware, "setting": asdict(setting), **summary, "runs": saved_runs}
     arguments.json.write_text(json.dumps(report) + "\n")

@@ -165,7 +165,7 @@ typedef struct attentile_attention_problem {
   uint32_t optional_gradients; /* backward only */
   int32_t reserved;            /* must be zero */
 
-  /* The rest is forward only. */
+  /* Up to reserved_2, these are forward only. */
   attentile_dtype kv_dtype; /* of k and v: FP8_E4M3, or by default NONE, which means `dtype` */
   int32_t num_splits;       /* at most this many parts of a sequence's keys; 0: automatic */
   int32_t batch_invariant;  /* a sequence's bits depend on no other sequence, nor on its place */
@@ -177,6 +177,13 @@ typedef struct attentile_attention_problem {
    * allowed too. */
   attentile_dtype out_dtype;
   int32_t reserved_2; /* must be zero */
+
+  /* NSA's compression attention, forward and backward; 0 and 0: off. Key c then stands for the
+   * tokens from c * stride on, and a query sees it once it has seen the last of them. Query i is
+   * token i + q_offset. seqlens_k counts tokens and not keys, and with it the queries are a
+   * sequence's last tokens. This rule takes the place of `causal` and `align`. */
+  int64_t compression_length;
+  int64_t compression_stride;
 } attentile_attention_problem;
 
 typedef struct attentile_attention_tensors {

@@ -4,7 +4,7 @@ import importlib as _importlib
 import types as _types
 import typing as _typing
 
-from attentile import indexer, mla, v4
+from attentile import indexer, mla, nsa, v4
 from attentile._append import append_kv
 from attentile._attention import attention, check_errors, explain, is_supported, workspace_bytes
 from attentile._fp8 import fp8_attention
@@ -24,6 +24,7 @@ __all__ = [
     "is_supported",
     "merge_states",
     "mla",
+    "nsa",
     "schedule",
     "topk",
     "v4",

@@ -158,7 +158,7 @@ def make_call(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Call:
     return _flatten(q, k, v, **{**_DEFAULTS, **options})
 
 
-def _parse(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Call, Scaling | None]:
+def parse(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Call, Scaling | None]:
     """From any of `attention`'s options. Takes the scaling's out of `options`."""
     q_scale, out_scale, out_dtype = [options.pop(name, None) for name in _SCALING_OPTIONS]
     call = make_call(q, k, v, options)
@@ -169,13 +169,13 @@ def _parse(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Ca
 
 def attention_with_seed(seed: Tensor, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Any:
     """`attention`, for a caller that has drawn dropout's seed with `_dropout.draw_seed`."""
-    call, scaling = _parse(q, k, v, options)
+    call, scaling = parse(q, k, v, options)
     return run(call._replace(seed=seed), options.get("out"), options.get("workspace"), scaling)
 
 
 def attend_latent(q: Tensor, k: Tensor, v: Tensor, q_latent: Tensor, **options: Any) -> Any:
     """`attention` with the scores q·k + q_latent·v, where `q_latent` is shaped like the output."""
-    call, scaling = _parse(q, k, v, options)
+    call, scaling = parse(q, k, v, options)
     call = call._replace(q_latent=_arguments.tensor("q_latent", q_latent, q))
     return run(call, options.get("out"), options.get("workspace"), scaling)
 
@@ -185,7 +185,7 @@ def explain(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
 
     Takes the arguments of `attention`, and raises what it would raise for them.
     """
-    call, scaling = _parse(q, k, v, options)
+    call, scaling = parse(q, k, v, options)
     return plan(call, options.get("out"), options.get("workspace"), scaling)[0]
 
 
@@ -194,7 +194,7 @@ def workspace_bytes(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> int:
 
     It depends on shapes and options, and never on what the tensors hold.
     """
-    call, scaling = _parse(q, k, v, options)
+    call, scaling = parse(q, k, v, options)
     return plan(call, options.get("out"), None, scaling)[1]
 
 
@@ -282,6 +282,8 @@ def _flatten(
         None if max_seqlen_k is None else _arguments.length_bound("max_seqlen_k", max_seqlen_k),
         None if sm_margin is None else _arguments.integer("sm_margin", sm_margin),
         (dropout if type(dropout) is float else _arguments.real("dropout", dropout)) or None,
+        None,
+        None,
         deterministic is not False and _arguments.flag("deterministic", deterministic),
         None if sinks is None else _arguments.tensor("sinks", sinks, q),
         None if alibi_slopes is None else _arguments.tensor("alibi_slopes", alibi_slopes, q),

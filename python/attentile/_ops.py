@@ -43,6 +43,8 @@ class Call(NamedTuple):
     max_seqlen_k: int | None = None
     sm_margin: int | None = None
     dropout: float | None = None
+    compression_length: int | None = None  # NSA: the keys are compressed entries
+    compression_stride: int | None = None
     deterministic: bool = False
     sinks: Tensor | None = None
     alibi_slopes: Tensor | None = None
@@ -106,7 +108,7 @@ def _fake_attention_in_workspace(out: Tensor, workspace: Tensor, *arguments: Any
     return fake_lse(Call(*arguments))
 
 
-def _fake_row_gradient(x: Tensor) -> Tensor:
+def fake_row_gradient(x: Tensor) -> Tensor:
     if x.dim() >= 3 and x.stride(-2) > x.stride(-3):
         return x.new_empty(x.transpose(-3, -2).shape).transpose(-3, -2)
     return x.new_empty(x.shape)
@@ -126,7 +128,7 @@ def _fake_attention_backward(
     q, k = call.q, call.k
     mask_shape = (1, 1, 1, 1, *(() if call.mask is None else call.mask.shape))
     return (
-        *(_fake_row_gradient(x) for x in (q, k, call.v)),
+        *(fake_row_gradient(x) for x in (q, k, call.v)),
         _fake_float32(q, wants_sinks, *q.shape[-2:-1]),
         _fake_float32(q, wants_key_bias, *k.shape[:-2]),
         _fake_float32(q, wants_mask, *mask_shape[-4:-1], *k.shape[-3:-2]),

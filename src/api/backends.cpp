@@ -10,11 +10,13 @@
 #include "cpu/elementwise.h"
 #include "cpu/indexer.h"
 #include "cpu/indexer_loss.h"
+#include "cpu/nsa.h"
 #include "cpu/sparse.h"
 #include "cpu/sparse_backward.h"
 #include "cpu/two_segment.h"
 #include "hopper/attention.h"
 #include "hopper/indexer_plan.h"
+#include "hopper/nsa_params.h"
 #include "hopper/sparse_backward_params.h"
 #include "hopper/sparse_params.h"
 #include "hopper/two_segment_params.h"
@@ -41,7 +43,11 @@ constexpr Planners kCpuPlanners{cpu::plan_attention,
                                 cpu::plan_topk,
                                 cpu::plan_sparse_attention,
                                 cpu::plan_sparse_backward,
-                                cpu::plan_two_segment_attention};
+                                cpu::plan_two_segment_attention,
+                                cpu::plan_pooling,
+                                cpu::plan_select,
+                                cpu::plan_selection,
+                                cpu::plan_selection_backward};
 
 #ifdef ATTENTILE_WITH_HOPPER
 constexpr Planners kHopperPlanners{hopper::plan_attention,
@@ -58,7 +64,11 @@ constexpr Planners kHopperPlanners{hopper::plan_attention,
                                    hopper::plan_topk,
                                    hopper::plan_sparse_attention,
                                    hopper::plan_sparse_backward,
-                                   hopper::plan_two_segment_attention};
+                                   hopper::plan_two_segment_attention,
+                                   portable::plan_pooling,
+                                   hopper::plan_select,
+                                   hopper::plan_selection,
+                                   hopper::plan_selection_backward};
 constexpr const Planners* kHopper = &kHopperPlanners;
 #else
 constexpr const Planners* kHopper = nullptr;

@@ -10,6 +10,8 @@
 #include "core/indexer_loss.h"
 #include "core/key_segments.h"
 #include "core/merge.h"
+#include "core/nsa.h"
+#include "core/pooling.h"
 #include "core/preparation.h"
 #include "core/problem.h"
 #include "core/sparse_backward.h"
@@ -35,6 +37,10 @@ struct Planners {
   SparsePlan::Planner* sparse_attention;
   SparseBackwardPlan::Planner* sparse_backward;
   TwoSegmentPlan::Planner* two_segment_attention;
+  PoolPlan::Planner* nsa_compress;
+  SelectPlan::Planner* nsa_select;
+  SelectionPlan::Planner* nsa_selection;
+  SelectionBackwardPlan::Planner* nsa_selection_backward;
 };
 
 struct Backend {

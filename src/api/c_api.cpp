@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <cstdio>
 
+#include "api/attention_structs.h"
 #include "api/backends.h"
 #include "api/entry.h"
 #include "attentile/attentile.h"
@@ -13,20 +14,7 @@
 namespace attentile {
 
 template <>
-constexpr size_t kFirstBytes<AttentionProblem> = ATTENTILE_END_OF(AttentionProblem, reserved);
-template <>
-constexpr size_t kFirstBytes<AttentionTensors> = ATTENTILE_END_OF(AttentionTensors, dropout_seed);
-template <>
-constexpr size_t kFirstBytes<AttentionGradients> = ATTENTILE_END_OF(AttentionGradients, d_mask);
-template <>
 constexpr size_t kFirstBytes<Fp8Method> = ATTENTILE_END_OF(Fp8Method, repair_tau);
-
-template <>
-void set_defaults(AttentionProblem& problem) {
-  problem.max_seqlen_q = problem.max_seqlen_k = -1;
-  problem.window_left = problem.window_right = -1;
-  problem.mask_batch = problem.mask_heads = problem.mask_tokens = 1;
-}
 
 namespace {
 

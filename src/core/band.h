@@ -1,8 +1,9 @@
-// Visibility by position. Causal, window and chunk masks leave each query one range of keys, and
-// both ends of that range only grow from one query to the next.
+// Visibility by position. Causal, window, chunk and compressed-causal masks leave each query one
+// range of keys, and both ends of that range only grow from one query to the next.
 #pragma once
 
 #include <cstdint>
+#include <utility>
 
 #include "core/numeric.h"
 #include "core/problem.h"
@@ -22,6 +23,11 @@ class Band {
     if (problem.window_left >= 0) to_begin_ = saturate(shift_ - problem.window_left);
     if (right >= 0) to_end_ = saturate(shift_ + right + 1);
     if (chunked_) chunk_phase_ = static_cast<int32_t>(floor_mod(problem.q_offset, problem.chunk));
+    if (has_compressed_keys(problem)) {
+      key_step_ = Divisor(narrow(problem.compression_stride));
+      to_end_ += narrow(problem.compression_stride - problem.compression_length);
+      bottom_right_ = has_input(problem, ATTENTILE_INPUT_SEQLENS_K);
+    }
   }
 
   // The same visibility, seen from the keys: for transposed(sequence), keys_of() takes a key and
@@ -29,9 +35,10 @@ class Band {
   static Band transposed(const AttentionProblem& problem) {
     Band band(problem);
     const int32_t to_begin = band.to_begin_;
-    band.to_begin_ = saturate(int64_t{1} - band.to_end_);
+    band.to_begin_ = saturate(int64_t{band.key_step_.value()} - band.to_end_);
     band.to_end_ = saturate(int64_t{1} - to_begin);
     band.shift_ = -band.shift_;
+    band.query_step_ = std::exchange(band.key_step_, {}).value();
     if (band.chunked_) {
       band.chunk_phase_ = static_cast<int32_t>(floor_mod(problem.k_offset, problem.chunk));
     }
@@ -46,7 +53,7 @@ class Band {
 
   ATTENTILE_HOST_DEVICE Range keys_of(const Sequence& sequence, int32_t query) const {
     const int32_t at = aligned(sequence, query);
-    Range keys{at + to_begin_, at + to_end_};
+    Range keys{at + to_begin_, key_step_.quotient(greater(at + to_end_, 0))};
     if (chunked_) {
       const int32_t own = transposed_ ? query : at;  // a key's position ignores the alignment
       const int64_t chunk_begin = at + shift_ - chunk_.floor_remainder(own + chunk_phase_);
@@ -71,7 +78,7 @@ class Band {
   }
 
   ATTENTILE_HOST_DEVICE int32_t aligned(const Sequence& sequence, int32_t query) const {
-    return bottom_right_ ? query + sequence.keys - sequence.queries : query;
+    return query * query_step_ + (bottom_right_ ? sequence.past : 0);
   }
 
   int64_t shift_ = 0;
@@ -79,6 +86,9 @@ class Band {
   int32_t to_end_ = kTokenLimit;
   int32_t chunk_phase_ = 0;
   Divisor chunk_;
+  int32_t query_step_ =
+      1;  // in positions; one side's is more where its rows are compressed entries
+  Divisor key_step_;
   bool chunked_ = false;
   bool bottom_right_ = true;
   bool transposed_ = false;

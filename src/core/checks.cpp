@@ -54,6 +54,12 @@ Status check_cpu_threads(int32_t cpu_threads) {
   return check_range("cpu_threads", cpu_threads, 1, 1 << 16);
 }
 
+Status check_entry_rule(int64_t length, int64_t stride) {
+  constexpr int64_t kMostTokens = 1 << 24;
+  ATTENTILE_TRY(check_range("length (of an entry)", length, 1, kMostTokens));
+  return check_range("stride (between entries)", stride, 1, kMostTokens);
+}
+
 Status check_pool(int64_t pages, int64_t page_size) {
   ATTENTILE_TRY(check_range("pages", pages, 0, INT32_MAX));
   return check_range("page_size", page_size, 1, kTokenLimit - 1);

@@ -14,6 +14,7 @@ Status check_range(const char* name, int64_t value, int64_t low, int64_t high);
 Status check_float_dtype(const char* name, attentile_dtype dtype);
 Status check_cpu_threads(int32_t cpu_threads);
 Status check_pool(int64_t pages, int64_t page_size);
+Status check_entry_rule(int64_t length, int64_t stride);
 
 struct Shape {
   bool packed;

@@ -12,6 +12,7 @@ namespace {
 const char* foreign_option(const AttentionProblem& problem) {
   if (has_fp8_cache(problem)) return "fp8 input";
   if (has_fp8_output(problem)) return "an fp8 output";
+  if (has_compressed_keys(problem)) return "compressed keys";
   if (is_paged(problem)) return "page_table";
   if (has_latent_queries(problem)) return "q_latent";
   if (has_input(problem, ATTENTILE_INPUT_TREE_MASK)) return "tree_mask";

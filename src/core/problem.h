@@ -7,6 +7,7 @@
 #include <string>
 
 #include "attentile/attentile.h"
+#include "core/entry_rule.h"
 #include "core/numeric.h"
 #include "core/status.h"
 
@@ -64,6 +65,15 @@ inline bool has_fp8_output(const AttentionProblem& problem) {
 
 inline bool has_latent_queries(const AttentionProblem& problem) {
   return has_input(problem, ATTENTILE_INPUT_Q_LATENT);
+}
+
+inline bool has_compressed_keys(const AttentionProblem& problem) {
+  return problem.compression_stride != 0;
+}
+
+inline EntryRule entry_rule(const AttentionProblem& problem) {
+  if (!has_compressed_keys(problem)) return {};
+  return {narrow(problem.compression_length), narrow(problem.compression_stride)};
 }
 
 ATTENTILE_HOST_DEVICE constexpr int element_bytes(attentile_dtype dtype) {

@@ -141,6 +141,29 @@ Status check_options(const AttentionProblem& problem) {
   return {};
 }
 
+// The first option that has no meaning for compressed keys, or null.
+const char* positional_option(const AttentionProblem& problem) {
+  if (problem.window_left >= 0 || problem.window_right >= 0) return "a window";
+  if (problem.chunk > 0) return "chunk";
+  if (problem.k_offset != 0) return "k_offset";
+  if (has_input(problem, ATTENTILE_INPUT_ALIBI_SLOPES)) return "alibi_slopes";
+  if (has_input(problem, ATTENTILE_INPUT_TREE_MASK)) return "tree_mask";
+  return nullptr;
+}
+
+Status check_compression(const AttentionProblem& problem) {
+  if (problem.compression_length == 0 && problem.compression_stride == 0) return {};
+  ATTENTILE_TRY(check_entry_rule(problem.compression_length, problem.compression_stride));
+  if (const char* option = positional_option(problem)) {
+    return invalid_argument("%s was given with compressed keys, which have a rule of their own",
+                            option);
+  }
+  ATTENTILE_TRY(check_range("q_tokens", problem.q_tokens, 0, kEntryTokenLimit));
+  ATTENTILE_TRY(check_range("q_offset", problem.q_offset, -kEntryTokenLimit, kEntryTokenLimit));
+  return check_range("k_tokens (the entries)", problem.k_tokens, 0,
+                     kEntryTokenLimit / problem.compression_stride);
+}
+
 Status check_mask_extent(const char* name, int64_t extent, int64_t full) {
   if (extent == 1 || extent == full) return {};
   return invalid_argument("%s is %" PRId64 "; it must be 1 or %" PRId64, name, extent, full);
@@ -244,6 +267,8 @@ Status check_optional_inputs(const AttentionProblem& problem, AttentionTensors& 
 Status validate_problem(AttentionProblem& problem) {
   ATTENTILE_TRY(check_shapes(problem));
   ATTENTILE_TRY(check_options(problem));
+  ATTENTILE_TRY(check_compression(problem));
+  if (has_compressed_keys(problem)) problem.causal = 1;
   if (problem.kv_dtype == ATTENTILE_DTYPE_NONE) problem.kv_dtype = problem.dtype;
   if (problem.out_dtype == ATTENTILE_DTYPE_NONE) {
     problem.out_dtype = has_fp8_queries(problem) ? ATTENTILE_DTYPE_BF16 : problem.dtype;
@@ -297,6 +322,14 @@ Status validate_lengths(const AttentionProblem& problem, const AttentionTensors&
 }
 
 Status validate_tensors(const AttentionProblem& problem, AttentionTensors& tensors) {
+  ATTENTILE_TRY(validate_inputs(problem, tensors));
+  const Shape queries = query_shape(problem);
+  ATTENTILE_TRY(check_output("out", tensors.out, queries, problem.out_dtype, problem.value_dim));
+  if (tensors.lse.data == nullptr) return {};
+  return check_output("lse", tensors.lse, queries, ATTENTILE_DTYPE_FP32, 1);
+}
+
+Status validate_inputs(const AttentionProblem& problem, AttentionTensors& tensors) {
   const Shape queries = query_shape(problem);
   const Shape keys = cache_shape(problem);
   if (problem.head_dim > 0) {
@@ -306,10 +339,6 @@ Status validate_tensors(const AttentionProblem& problem, AttentionTensors& tenso
     tensors.q = tensors.k = {};
   }
   ATTENTILE_TRY(check_tensor("v", tensors.v, keys, problem.kv_dtype));
-  ATTENTILE_TRY(check_output("out", tensors.out, queries, problem.out_dtype, problem.value_dim));
-  if (tensors.lse.data != nullptr) {
-    ATTENTILE_TRY(check_output("lse", tensors.lse, queries, ATTENTILE_DTYPE_FP32, 1));
-  }
   ATTENTILE_TRY(check_pointer("dropout_seed", tensors.dropout_seed, problem.dropout > 0, false, 8));
   ATTENTILE_TRY(check_pointer("error_flag", tensors.error_flag, true, true, 4));
   ATTENTILE_TRY(validate_lengths(problem, tensors));

@@ -23,6 +23,9 @@ Status validate_lengths(const AttentionProblem& problem, const AttentionTensors&
 // k_scale is then v_scale.
 Status validate_tensors(const AttentionProblem& problem, AttentionTensors& tensors);
 
+// The same without out and lse.
+Status validate_inputs(const AttentionProblem& problem, AttentionTensors& tensors);
+
 // Likewise, after validate_tensors.
 Status validate_gradients(const AttentionProblem& problem, const AttentionTensors& tensors,
                           AttentionGradients& gradients);

@@ -3,12 +3,14 @@
 #include "core/append.h"
 #include "core/compress.h"
 #include "core/merge.h"
+#include "core/pooling.h"
 #include "core/preparation.h"
 
 namespace attentile::cpu {
 
 AppendPlan::Planner plan_append;
 MergePlan::Planner plan_merge;
+PoolPlan::Planner plan_pooling;
 PreparePlan::Planner plan_prepare_query;
 WritePlan::Planner plan_write_cache;
 CompressPlan::Planner plan_compress;

@@ -10,9 +10,9 @@ namespace {
 // Oldest first. A set that the processor lacks has no kernel.
 std::array<InstructionSet, 3> instruction_sets() {
   InstructionSet with_avx2{"avx2",  nullptr, nullptr, nullptr, nullptr,
-                           nullptr, nullptr, nullptr, nullptr};
+                           nullptr, nullptr, nullptr, nullptr, nullptr};
   InstructionSet with_avx512{"avx512", nullptr, nullptr, nullptr, nullptr,
-                             nullptr,  nullptr, nullptr, nullptr};
+                             nullptr,  nullptr, nullptr, nullptr, nullptr};
 #ifdef ATTENTILE_WITH_X86_KERNELS
   // Every processor with AVX2 has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
@@ -24,7 +24,8 @@ std::array<InstructionSet, 3> instruction_sets() {
                  &avx2::kLossKernels,
                  avx2::attend_sparse,
                  avx2::differentiate_sparse,
-                 avx2::attend_two_segments};
+                 avx2::attend_two_segments,
+                 &avx2::kNsaKernels};
   }
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
@@ -36,12 +37,13 @@ std::array<InstructionSet, 3> instruction_sets() {
                    &avx512::kLossKernels,
                    avx512::attend_sparse,
                    avx512::differentiate_sparse,
-                   avx512::attend_two_segments};
+                   avx512::attend_two_segments,
+                   &avx512::kNsaKernels};
   }
 #endif
   return {{{"baseline", baseline::attend, &baseline::kBackwardKernels, baseline::attend_fp8,
             baseline::score_keys, &baseline::kLossKernels, baseline::attend_sparse,
-            baseline::differentiate_sparse, baseline::attend_two_segments},
+            baseline::differentiate_sparse, baseline::attend_two_segments, &baseline::kNsaKernels},
            with_avx2,
            with_avx512}};
 }

@@ -7,6 +7,7 @@
 #include "cpu/indexer_kernel.h"
 #include "cpu/indexer_loss.h"
 #include "cpu/kernel.h"
+#include "cpu/nsa.h"
 #include "cpu/sparse.h"
 #include "cpu/sparse_backward.h"
 #include "cpu/two_segment.h"
@@ -23,6 +24,7 @@ struct InstructionSet {
   SparseKernel* sparse;
   SparseBackwardKernel* sparse_backward;
   TwoSegmentKernel* two_segment;
+  const NsaKernels* nsa;
 };
 
 // The newest that the processor has, but none newer than the ATTENTILE_CPU_ISA variable names.

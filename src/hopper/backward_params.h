@@ -43,7 +43,8 @@ struct BackwardParams {
   RowOutput d_scoring;  // dQ or dK
   RowOutput d_values;
   BackwardRows queries;
-  int32_t group;  // query heads to a key head
+  int32_t group;  // query heads to a work's head, where the rows are keys
+  Divisor parts;  // such heads to a key head
   Schedule schedule;
   Score score;
   Dropout dropout;

@@ -4,6 +4,9 @@
 // so they are deterministic and need no FP32 copy. One fused kernel takes five, and adds dQ into
 // FP32 sums in memory. That pays only where a query sees enough keys to outweigh clearing and
 // converting the sums. Head sizes over 256 have a plain kernel of their own.
+//
+// Compressed keys are too few to fill the card with tiles. So each part of a GQA group gets a dK
+// and a dV of its own, as if it had its own key head, and those are added up afterwards.
 #include <cinttypes>
 #include <memory>
 #include <string>
@@ -16,6 +19,7 @@
 #include "hopper/plan_parts.h"
 #include "hopper/tile_choice.h"
 #include "hopper/wide_backward.h"
+#include "portable/pooling.h"
 #include "ptx/driver.h"
 
 namespace attentile::hopper {
@@ -36,6 +40,24 @@ Status check_layouts(const AttentionTensors& tensors, const AttentionGradients& 
   ATTENTILE_TRY(check_layout("d_q", gradients.d_q));
   ATTENTILE_TRY(check_layout("d_k", gradients.d_k));
   return check_layout("d_v", gradients.d_v);
+}
+
+int32_t choose_parts(const AttentionProblem& problem, int multiprocessors) {
+  constexpr int64_t kTileKeys = 128;
+  constexpr int64_t kWaves = 6;
+  const int64_t group = problem.q_heads / problem.k_heads;
+  if (!has_compressed_keys(problem) || problem.k_tokens == 0) return 1;
+  const int64_t tiles = problem.k_heads * (packed_k(problem) ? 1 : problem.batch) *
+                        ceil_div(problem.k_tokens, kTileKeys);
+  int32_t parts = 1;
+  while (parts < group && (group % parts != 0 || tiles * parts < kWaves * multiprocessors)) ++parts;
+  return parts;
+}
+
+// As the kernels whose rows are keys see it.
+AttentionProblem in_parts(AttentionProblem problem, Makes makes, int32_t parts) {
+  if (makes != Makes::kQueries) problem.k_heads *= parts;
+  return problem;
 }
 
 class WideBackwardPlan final : public BackwardPlan {
@@ -72,6 +94,7 @@ class HopperBackwardPlan final : public BackwardPlan {
   HopperBackwardPlan(const AttentionProblem& problem, const Choices& choices, int multiprocessors)
       : problem_(problem),
         multiprocessors_(multiprocessors),
+        parts_(choose_parts(problem, multiprocessors)),
         rows_(backward_rows_shape(problem)),
         summary_(problem, workspace_) {
     for (const auto& choice : choices) {
@@ -81,6 +104,10 @@ class HopperBackwardPlan final : public BackwardPlan {
       if (shape.makes == Makes::kAll) rows_.sum_columns = shape.tile.head_dim;
     }
     statistics_offset_ = workspace_.add(rows_.count * sizeof(RowStatistics));
+    const int64_t part_rows =
+        parts_ > 1 ? key_slabs() * problem.k_tokens * problem.k_heads * parts_ : 0;
+    key_parts_offset_ = workspace_.add(part_rows * problem.head_dim * sizeof(uint16_t));
+    value_parts_offset_ = workspace_.add(part_rows * problem.value_dim * sizeof(uint16_t));
     // Atomic adds are quickest on whole lines of L2.
     if (is_fused())
       sums_offset_ = workspace_.add(rows_.count * rows_.sum_columns * sizeof(float) + kLineBytes);
@@ -102,7 +129,12 @@ class HopperBackwardPlan final : public BackwardPlan {
     ptx::DeviceScope scope;
     ATTENTILE_TRY(scope.enter(problem_.device));
 
-    BackwardCall call{problem_, tensors, gradients, rows_};
+    AttentionGradients written = gradients;
+    if (parts_ > 1) {
+      written.d_k = part_rows(workspace, key_parts_offset_, problem_.head_dim);
+      written.d_v = part_rows(workspace, value_parts_offset_, problem_.value_dim);
+    }
+    BackwardCall call{problem_, tensors, written, rows_};
     call.rows.statistics = part_of<RowStatistics>(workspace, statistics_offset_);
     if (is_fused()) {
       const size_t misalignment =
@@ -111,7 +143,8 @@ class HopperBackwardPlan final : public BackwardPlan {
     }
     BackwardParams params{};
     params.queries = call.rows;
-    params.group = narrow(problem_.q_heads / problem_.k_heads);
+    params.group = narrow(problem_.q_heads / problem_.k_heads) / parts_;
+    params.parts = Divisor(parts_);
     params.score = make_score(problem_, tensors);
     params.dropout = make_dropout(problem_, tensors);
 
@@ -120,6 +153,10 @@ class HopperBackwardPlan final : public BackwardPlan {
     ATTENTILE_TRY(summary_.prepare(launch, problem_, tensors, workspace, params.mask_summary));
     for (const Pass& pass : passes_) ATTENTILE_TRY(run_pass(pass, launch, call, workspace, params));
     if (is_fused()) ATTENTILE_TRY(launch_d_q_from_sums(launch, call));
+    if (parts_ > 1) {
+      ATTENTILE_TRY(add_parts(launch, written.d_k, gradients.d_k, problem_.head_dim));
+      ATTENTILE_TRY(add_parts(launch, written.d_v, gradients.d_v, problem_.value_dim));
+    }
     return launch_optional_gradients(launch, call);
   }
 
@@ -133,6 +170,36 @@ class HopperBackwardPlan final : public BackwardPlan {
 
   bool is_fused() const { return rows_.sum_columns > 0; }
 
+  int64_t key_slabs() const { return packed_k(problem_) ? 1 : problem_.batch; }
+
+  attentile_output part_rows(void* workspace, size_t offset, int64_t columns) const {
+    const int64_t token = problem_.k_heads * parts_ * columns;
+    return {part_of<uint16_t>(workspace, offset),
+            {packed_k(problem_) ? token : problem_.k_tokens * token, token, columns}};
+  }
+
+  // That is pooling along the heads, so they and the tokens change places.
+  Status add_parts(const ptx::Launch& launch, const attentile_output& parts,
+                   const attentile_output& gradient, int64_t columns) const {
+    const auto across = [](const Strides& given) {
+      return Strides{given.batch, given.head, given.token};
+    };
+    PoolProblem problem{};
+    problem.batch = key_slabs();
+    problem.tokens = problem_.k_heads * parts_;
+    problem.entries = problem_.k_heads;
+    problem.heads = problem_.k_tokens;
+    problem.dim = columns;
+    problem.length = problem.stride = parts_;
+    problem.new_tokens = -1;
+    PoolTensors tensors{};
+    tensors.x = {parts.data, across(parts.strides)};
+    tensors.entries = {gradient.data, across(gradient.strides)};
+    MeanPooling sums(problem, tensors);
+    sums.factor = 1;
+    return portable::launch_pooling(launch, problem_.dtype, sums);
+  }
+
   Status run_pass(const Pass& pass, ptx::Launch launch, const BackwardCall& call, void* workspace,
                   BackwardParams& params) const {
     const Makes makes = pass.kernel->shape.makes;
@@ -140,7 +207,7 @@ class HopperBackwardPlan final : public BackwardPlan {
     params.d_scoring = {by_queries ? call.gradients.d_q : call.gradients.d_k,
                         narrow(problem_.head_dim)};
     params.d_values = {call.gradients.d_v, by_queries ? 0 : narrow(problem_.value_dim)};
-    const RowOutputs outputs{narrow(by_queries ? problem_.q_heads : problem_.k_heads),
+    const RowOutputs outputs{narrow(by_queries ? problem_.q_heads : problem_.k_heads * parts_),
                              params.d_scoring,
                              params.d_values,
                              {}};
@@ -170,12 +237,15 @@ class HopperBackwardPlan final : public BackwardPlan {
 
   AttentionProblem problem_;
   int multiprocessors_;
+  int32_t parts_;
   BackwardRows rows_;
   WorkspaceLayout workspace_;
   MaskSummaryPlan summary_;
   std::vector<Pass> passes_;
   size_t statistics_offset_ = 0;
   size_t sums_offset_ = 0;
+  size_t key_parts_offset_ = 0;
+  size_t value_parts_offset_ = 0;
 };
 
 bool should_fuse(const AttentionProblem& problem, const Choice<BackwardKernel>& by_queries) {
@@ -194,13 +264,14 @@ bool should_fuse(const AttentionProblem& problem, const Choice<BackwardKernel>& 
 
 Status choose_passes(const AttentionProblem& problem, const ptx::DeviceInfo& device,
                      Choices& choices) {
+  const int32_t parts = choose_parts(problem, device.multiprocessors);
   const auto add = [&](Makes makes) -> Status {
     const auto admit = [makes](const BackwardKernel& kernel) {
       return kernel.shape.makes == makes;
     };
     Choice<BackwardKernel> choice{};
-    ATTENTILE_TRY(
-        choose_kernel(backward_kernels(), admit, row_axis(makes), problem, device, choice));
+    ATTENTILE_TRY(choose_kernel(backward_kernels(), admit, row_axis(makes),
+                                in_parts(problem, makes, parts), device, choice));
     choices.push_back(choice);
     return {};
   };

@@ -35,7 +35,7 @@ class BackwardProducer {
       const Work& work = shared_.works[inbox_.wait(shared_.work_pipeline)];
       const bool exists = ptx::any_lane(work.exists());
       inbox_.release(shared_.work_pipeline);
-      const int head = work.head;
+      const int head = Config::kByKeys ? params_.parts.quotient(work.head) : work.head;
       const int token = work.tokens.begin;
       const int slab = work.sequence.q_slab;
       // A single stage is refilled at the last moment, so its load had better hit L2.

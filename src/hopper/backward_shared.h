@@ -48,11 +48,6 @@ struct SplitHalf : Config {
       Config::kConsumerRegisters - Config::kColumns - Config::kHeadDim / 2;
 };
 
-struct Absent {};
-
-template <bool kPresent, class T>
-using Optional = std::conditional_t<kPresent, T, Absent>;
-
 template <class Config>
 struct BackwardShared {
   template <int kRows, int kColumns>

@@ -198,7 +198,9 @@ class ForwardConsumer {
       if (Config::kGathers && block_.warp_has(Block::kHasLostKeys)) hide_lost_keys(mask);
     }
 
-    if (drops()) draw_dropout(kept_, shared_.dropout, score_place());
+    if constexpr (Config::kGeneral) {
+      if (drops()) draw_dropout(kept_, shared_.dropout, score_place());
+    }
     tile::finish<kLater>(scores);
     shared_.k_pipeline.release(k_at_);
     k_at_.advance();

@@ -66,8 +66,8 @@ struct ForwardShared {
   Posted works[kWorkSlots];
   Block blocks[Config::kKvStages];
   // The compiler would hold these parameters in registers throughout. Read from here, it cannot.
-  Score score;
-  Dropout dropout;
+  [[no_unique_address]] Optional<Config::kGeneral, Score> score;
+  [[no_unique_address]] Optional<Config::kGeneral, Dropout> dropout;
 
   tile::Pipeline<1> work_pipeline;
   tile::Pipeline<Config::kQStages> q_pipeline;

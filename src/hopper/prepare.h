@@ -23,6 +23,7 @@ struct RowOutputs {
   RowOutput first;
   RowOutput second;
   attentile_output lse;
+  attentile_output max_logits{};
 };
 
 // `queries` are the kernel's rows, and `keys` its columns.

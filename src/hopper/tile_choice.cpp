@@ -9,7 +9,7 @@ namespace attentile::hopper {
 namespace {
 
 // With batch_invariant, this sequence chooses the kernel and the packing for every batch.
-constexpr Sequence kStandIn{0, 0, 0, 4096, 4096};
+constexpr Sequence kStandIn = batched_sequence(0, 4096, 4096);
 
 // The queries or the keys.
 struct Side {
@@ -136,8 +136,8 @@ TiledProblem tile_problem(const AttentionProblem& problem, const ptx::DeviceInfo
   const Side keys{packed_k(problem), problem.k_tokens, problem.max_seqlen_k};
   const Side& rows = axis == RowAxis::kQueries ? queries : keys;
   const Side& columns = axis == RowAxis::kQueries ? keys : queries;
-  const Sequence sequence{0, 0, 0, greater(rows.typical(problem.batch), 1),
-                          columns.typical(problem.batch)};
+  const Sequence sequence =
+      batched_sequence(0, greater(rows.typical(problem.batch), 1), columns.typical(problem.batch));
   TiledProblem tiled{};
   tiled.axis = axis;
   const bool invariant = problem.batch_invariant != 0;
@@ -151,6 +151,21 @@ TiledProblem tile_problem(const AttentionProblem& problem, const ptx::DeviceInfo
     tiled.time = stand_in.time;
   }
   if (axis == RowAxis::kKeys) pair_if_it_pays(problem, device.multiprocessors, tiled);
+  return tiled;
+}
+
+TiledProblem tile_with(const AttentionProblem& problem, const ptx::DeviceInfo& device,
+                       RowTiling rows) {
+  const auto units =
+      narrow(greater<int64_t>(problem.q_heads / problem.k_heads, 1)) / rows.heads.value();
+  TiledProblem tiled{};
+  tiled.axis = RowAxis::kQueries;
+  tiled.tiling = make_tiling(problem, device, 1, tiled.axis, kStandIn);
+  tiled.tiling.rows = rows;
+  tiled.tiling.units_per_k_head = Divisor(units);
+  tiled.tiling.units_per_sequence = Divisor(narrow(problem.k_heads) * units);
+  const Side queries{packed_q(problem), problem.q_tokens, problem.max_seqlen_q};
+  tiled.works = problem.q_heads > 0 ? count_works(problem.batch, queries, tiled.tiling) : 0;
   return tiled;
 }
 

@@ -49,6 +49,10 @@ bool can_serve(const TileShape& shape, const AttentionProblem& problem);
 TiledProblem tile_problem(const AttentionProblem& problem, const ptx::DeviceInfo& device,
                           const TileShape& shape, RowAxis axis);
 
+// For a kernel of queries that packs its rows by a rule of its own. Nothing is estimated.
+TiledProblem tile_with(const AttentionProblem& problem, const ptx::DeviceInfo& device,
+                       RowTiling rows);
+
 // Whether the name ends with ATTENTILE_HOPPER_KERNEL, if that is set.
 bool is_allowed_by_pin(std::string_view name);
 

@@ -29,6 +29,11 @@ struct TileConfig {
       (65536 / kThreads / 8 * 8 * (1 + kConsumers) - kProducerRegisters) / kConsumers / 8 * 8;
 };
 
+struct Absent {};
+
+template <bool kPresent, class T>
+using Optional = std::conditional_t<kPresent, T, Absent>;
+
 inline constexpr size_t kMostSharedBytes = size_t{227} * 1024;
 
 }  // namespace attentile::hopper

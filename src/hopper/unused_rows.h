@@ -27,10 +27,12 @@ ATTENTILE_DEVICE void clear_rows(const RowOutputs& outputs, int32_t slab, Range 
       };
       clear(outputs.first);
       if (outputs.second.columns > 0) clear(outputs.second);
-      if (outputs.lse.data != nullptr) {
-        static_cast<float*>(outputs.lse.data)[offset_of(outputs.lse.strides, slab, token, head)] =
-            -kInfinity;
-      }
+      const auto set_empty = [&](const attentile_output& logits) {
+        if (logits.data == nullptr) return;
+        static_cast<float*>(logits.data)[offset_of(logits.strides, slab, token, head)] = -kInfinity;
+      };
+      set_empty(outputs.lse);
+      set_empty(outputs.max_logits);
     }
   }
 }

@@ -47,7 +47,7 @@ class WorkQueue {
         has_partner_ = partner != place.tile;
         if (on_partner_) place.tile = partner;
       }
-      sequence = {batch, batch, batch, schedule_.queries, schedule_.keys};
+      sequence = batched_sequence(batch, schedule_.queries, schedule_.keys);
     } else {
       if (index_ >= schedule_.header->listed_works) return {};
       const ListedSequence listed = find_listed();

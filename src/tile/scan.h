@@ -1,6 +1,9 @@
-// Running totals across a warp.
+// Running totals and votes across a warp.
 #pragma once
 
+#include <cstdint>
+
+#include "ptx/math.h"
 #include "ptx/thread.h"
 #include "tile/registers.h"
 
@@ -17,5 +20,8 @@ ATTENTILE_DEVICE Number running_sum(Number value) {
   }
   return value;
 }
+
+// The place of a vote's first lane. `bits` is not 0.
+ATTENTILE_DEVICE int lowest_bit(uint32_t bits) { return ptx::count_ones(~bits & (bits - 1)); }
 
 }  // namespace attentile::tile

@@ -249,11 +249,6 @@ void check_out_shape(const char* name, const Tensor& tensor, const AttentionArgu
   check_shape(name, tensor, "q's, with v's last axis", out_sizes(arguments));
 }
 
-void check_like_out(const char* name, const Tensor& tensor, const AttentionArguments& arguments) {
-  check_like_q(name, tensor, arguments.q);
-  check_out_shape(name, tensor, arguments);
-}
-
 void describe_serving_inputs(const AttentionArguments& arguments, Problem& problem) {
   describe_scale("k_scale", arguments.k_scale, arguments.k_scale_value, ATTENTILE_INPUT_K_SCALE,
                  "the cache", problem.kv_dtype, problem);
@@ -318,15 +313,12 @@ void describe_options(const AttentionArguments& arguments, Problem& problem) {
   problem.max_seqlen_k = non_negative("max_seqlen_k", arguments.max_seqlen_k, -1);
   problem.sm_margin = count_or_zero("sm_margin", arguments.sm_margin);
   problem.dropout = static_cast<float>(arguments.dropout.value_or(0));
+  if (arguments.compression_stride == 0) reject("stride is 0; it must be 1 or more");
+  problem.compression_length = arguments.compression_length.value_or(0);
+  problem.compression_stride = arguments.compression_stride.value_or(0);
   problem.deterministic = static_cast<int32_t>(arguments.deterministic);
   problem.num_splits = count_or_zero("num_splits", arguments.num_splits);
   problem.batch_invariant = static_cast<int32_t>(arguments.batch_invariant);
-}
-
-void check_like_lse(const char* name, const Tensor& tensor, const AttentionArguments& arguments) {
-  check_device(name, tensor, arguments.q.device());
-  check_dtype(name, tensor, kFloat32Type);
-  check_shape(name, tensor, "[batch, heads, queries], or [heads, queries]", lse_sizes(arguments));
 }
 
 }  // namespace
@@ -424,6 +416,17 @@ ResultSizes lse_sizes(const AttentionArguments& arguments) {
   const Sizes q = arguments.q.sizes();
   if (arguments.cu_seqlens_q) return {{q[1], q[0]}, 2};
   return {{q[0], q[2], q[1]}, 3};
+}
+
+void check_like_out(const char* name, const Tensor& tensor, const AttentionArguments& arguments) {
+  check_like_q(name, tensor, arguments.q);
+  check_out_shape(name, tensor, arguments);
+}
+
+void check_like_lse(const char* name, const Tensor& tensor, const AttentionArguments& arguments) {
+  check_device(name, tensor, arguments.q.device());
+  check_dtype(name, tensor, kFloat32Type);
+  check_shape(name, tensor, "[batch, heads, queries], or [heads, queries]", lse_sizes(arguments));
 }
 
 void check_out(const AttentionArguments& arguments, const Tensor& out) {

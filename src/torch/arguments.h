@@ -22,6 +22,7 @@ struct AttentionOptions {
   std::optional<int64_t> max_seqlen_q, max_seqlen_k;
   std::optional<int64_t> sm_margin;
   std::optional<double> dropout;
+  std::optional<int64_t> compression_length, compression_stride;
   bool deterministic = false;
   std::optional<Tensor> sinks, alibi_slopes, key_mask, key_bias, mask;
   std::optional<Tensor> cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k;
@@ -87,6 +88,8 @@ void adopt_dtype_of_out(AttentionArguments& arguments, const Tensor& out);
 
 ResultSizes out_sizes(const AttentionArguments& arguments);
 ResultSizes lse_sizes(const AttentionArguments& arguments);
+void check_like_out(const char* name, const Tensor& tensor, const AttentionArguments& arguments);
+void check_like_lse(const char* name, const Tensor& tensor, const AttentionArguments& arguments);
 void check_out(const AttentionArguments& arguments, const Tensor& out);
 void check_workspace(const AttentionArguments& arguments, const Tensor& workspace, size_t bytes);
 

@@ -4,51 +4,14 @@
 
 #include <array>
 #include <cstdint>
-#include <utility>
-#include <vector>
 
 #include "call.h"
 #include "errors.h"
+#include "row_result.h"
 #include "runtime.h"
 
 namespace attentile::binding {
 namespace {
-
-// Heads lie outside tokens if they do in the input, which spares autograd a copy.
-Tensor allocate_like(const Tensor& input) {
-  const int64_t heads = input.dim() - 2;
-  const int64_t tokens = heads - 1;
-  if (input.stride(heads) <= input.stride(tokens)) {
-    return allocate(input.sizes(), input.scalar_type(), input.device());
-  }
-  std::vector<int64_t> sizes(input.sizes().begin(), input.sizes().end());
-  std::swap(sizes[tokens], sizes[heads]);
-  const Tensor swapped = allocate(sizes, input.scalar_type(), input.device());
-  return Tensor(torch::stable::transpose(swapped.stable(), tokens, heads));
-}
-
-// The gradient of q, k or v. If the back end pads its rows, the run writes to a wider tensor.
-class RowGradient {
- public:
-  RowGradient(const Tensor& input, const RowFormat& format)
-      : tensor_(allocate_like(input)),
-        result_(tensor_),
-        written_(result_.has_format(format)
-                     ? result_
-                     : Operand::allocate_rows(result_.sizes(), format, input.device())) {}
-
-  attentile_output output() const { return {written_.data(), written_.strides()}; }
-
-  Tensor finish() const {
-    if (written_.data() != result_.data()) result_.copy_from(written_);
-    return tensor_;
-  }
-
- private:
-  Tensor tensor_;
-  Operand result_;
-  Operand written_;
-};
 
 // Without d_out, every row reads the same row of zeros.
 Operand d_out_or_zeros(const BackwardArguments& backward, const Call& call) {
@@ -67,10 +30,6 @@ Gradients run_backward(const AttentionArguments& arguments, const BackwardArgume
   const attentile_attention_problem& problem = call.problem();
   RunScope scope(call);
 
-  // The C API takes the forward's outputs in the forward's struct, and only reads them.
-  const auto as_output = [](const attentile_input& input) {
-    return attentile_output{const_cast<void*>(input.data), input.strides};  // NOLINT(*-const-cast)
-  };
   attentile_attention_tensors& tensors = scope.tensors();
   tensors.out = as_output(scope.add_input(Operand(backward.out), call.value_format()));
   tensors.lse = as_output({backward.lse.const_data_ptr(), lse_strides(backward.lse)});
@@ -82,9 +41,9 @@ Gradients run_backward(const AttentionArguments& arguments, const BackwardArgume
     gradients.d_lse = {backward.d_lse->const_data_ptr(), lse_strides(*backward.d_lse)};
   }
 
-  const RowGradient d_q(arguments.q, call.key_format());
-  const RowGradient d_k(arguments.k, call.key_format());
-  const RowGradient d_v(arguments.v, call.value_format());
+  const RowResult d_q(allocate_gradient(arguments.q), call.key_format());
+  const RowResult d_k(allocate_gradient(arguments.k), call.key_format());
+  const RowResult d_v(allocate_gradient(arguments.v), call.value_format());
   gradients.d_q = d_q.output();
   gradients.d_k = d_k.output();
   gradients.d_v = d_v.output();

@@ -117,16 +117,23 @@ class RecentPlans {
 }  // namespace
 
 Planner::Planner(const attentile_fp8_method& method)
-    : method_(std::bit_cast<MethodWords>(method)) {}
+    : method_(std::bit_cast<decltype(method_)>(method)) {}
+
+Planner::Planner(NsaFunction& function, const attentile_nsa_lists& lists)
+    : nsa_function_(&function), lists_(std::bit_cast<decltype(lists_)>(lists)) {}
 
 attentile_status Planner::plan(const Problem& problem, attentile_plan** plan) const {
   if (function_ != nullptr) return function_(&problem, plan);
+  if (nsa_function_ != nullptr) {
+    const auto lists = std::bit_cast<attentile_nsa_lists>(lists_);
+    return nsa_function_(&problem, &lists, plan);
+  }
   const auto method = std::bit_cast<attentile_fp8_method>(method_);
   return attentile_fp8_attention_plan(&problem, &method, plan);
 }
 
 bool Planner::refuses_widths(const Problem& problem) const {
-  if (function_ != nullptr) return false;
+  if (function_ != nullptr || nsa_function_ != nullptr) return false;
   const bool repairs = std::bit_cast<attentile_fp8_method>(method_).repair_tau >= 0;
   return std::max(problem.head_dim, problem.value_dim) > (repairs ? kMaxRepairedDim : kMaxFp8Dim);
 }

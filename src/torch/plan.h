@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "attentile/attentile.h"
+#include "attentile/nsa.h"
 
 namespace attentile::binding {
 
@@ -14,10 +15,13 @@ namespace attentile::binding {
 class Planner {
  public:
   using Function = attentile_status(const attentile_attention_problem*, attentile_plan**);
+  using NsaFunction = attentile_status(const attentile_attention_problem*,
+                                       const attentile_nsa_lists*, attentile_plan**);
 
   explicit Planner(Function& function) : function_(&function) {}
   // Of fp8_attention.
   explicit Planner(const attentile_fp8_method& method);
+  Planner(NsaFunction& function, const attentile_nsa_lists& lists);
 
   attentile_status plan(const attentile_attention_problem& problem, attentile_plan** plan) const;
   // Whether the problem's rows are wider than fp8_attention's method allows.
@@ -26,10 +30,13 @@ class Planner {
   bool operator==(const Planner&) const = default;
 
  private:
-  using MethodWords = std::array<uint64_t, sizeof(attentile_fp8_method) / sizeof(uint64_t)>;
+  template <class Struct>
+  using Words = std::array<uint64_t, sizeof(Struct) / sizeof(uint64_t)>;
 
   Function* function_ = nullptr;
-  MethodWords method_{};
+  NsaFunction* nsa_function_ = nullptr;
+  Words<attentile_fp8_method> method_{};
+  Words<attentile_nsa_lists> lists_{};
 };
 
 // Whether the back end may be given wider rows than the problem's, which takes copies.

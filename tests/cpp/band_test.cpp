@@ -31,8 +31,8 @@ struct Case {
     const int64_t apart = std::abs(given.q_offset - given.k_offset);
     given.window_left = near({-5, -5, 4, apart, kTokenLimit, INT64_MAX - 4});
     given.window_right = near({-5, -5, 4, apart, kTokenLimit, INT64_MAX - 4});
-    sequence.queries = pick(lengths);
-    sequence.keys = pick(lengths);
+    const int32_t queries = pick(lengths);
+    sequence = batched_sequence(0, queries, pick(lengths));
 
     AttentionProblem validated = given;
     EXPECT_TRUE(validate_problem(validated).ok());

@@ -142,8 +142,8 @@ TEST(Lengths, NeverLeaveTheTensor) {
       const int32_t starts[] = {begin, end};
       const Lengths lengths{starts, nullptr, 10, 10, kStartsError};
       const bool is_valid = 0 <= begin && begin <= end && end <= 10;
-      const Extent expected =
-          is_valid ? Extent{begin, end - begin, end - begin, 0} : Extent{0, 0, 0, kStartsError};
+      const Extent expected = is_valid ? Extent{begin, end - begin, end - begin, 0, end - begin}
+                                       : Extent{0, 0, 0, kStartsError, 0};
       EXPECT_EQ(fields(lengths.extent(0)), fields(expected));
       EXPECT_TRUE((Range{0, 10}.covers(lengths.packed_span(1))));
     }

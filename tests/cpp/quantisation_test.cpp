@@ -55,7 +55,7 @@ TEST(Quantisation, KeysFallIntoGroupsByPairs) {
 TEST(Quantisation, AKeysTermIsItsBiasToBaseTwoUnlessItIsDead) {
   const std::array<uint8_t, 6> mask{1, 0, 1, 1, 255, 1};
   const std::array<float, 6> bias{2, NAN, -1e8F, -0x1p26F, FLT_MAX, -kInfinity};
-  const Sequence sequence{0, 0, 0, 1, 6};
+  const Sequence sequence = batched_sequence(0, 1, 6);
   Score score{};
   EXPECT_EQ(key_term(score, sequence, 1), 0);
   score.key_mask.data = mask.data();

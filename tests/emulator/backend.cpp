@@ -2,6 +2,7 @@
 #include "api/backends.h"
 #include "hopper/attention.h"
 #include "hopper/indexer_plan.h"
+#include "hopper/nsa_params.h"
 #include "hopper/sparse_backward_params.h"
 #include "hopper/sparse_params.h"
 #include "hopper/two_segment_params.h"
@@ -24,6 +25,10 @@ const Planners kEmulatedHopperPlanners{hopper::plan_attention,
                                        hopper::plan_topk,
                                        hopper::plan_sparse_attention,
                                        hopper::plan_sparse_backward,
-                                       hopper::plan_two_segment_attention};
+                                       hopper::plan_two_segment_attention,
+                                       portable::plan_pooling,
+                                       hopper::plan_select,
+                                       hopper::plan_selection,
+                                       hopper::plan_selection_backward};
 
 }  // namespace attentile

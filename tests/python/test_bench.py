@@ -51,14 +51,14 @@ def test_flops_count_visible_pairs(name):
 
 
 def test_rows_are_selected_by_id_and_glob():
-    rows = select_rows(["gpt2-1k", "window-128*", "decode-1x1k*", "nsa-16k"])
+    rows = select_rows(["gpt2-1k", "window-128*", "decode-1x1k*", "video-sparse-32k"])
     assert [(row.id, type(row)) for row in rows] == [
         ("gpt2-1k", Workload),
         ("window-128-gptoss", Workload),
         ("window-128-gptoss/backward", Workload),
         ("decode-1x1k", DecodeWorkload),
         ("decode-1x1k/host", DecodeWorkload),
-        ("nsa-16k", Unimplemented),
+        ("video-sparse-32k", Unimplemented),
     ]
     assert rows[1].window == (127, 0)
     assert (rows[1].backward, rows[2].backward) == (False, True)
@@ -190,7 +190,7 @@ def test_backward_rows_show_memory_and_ignore_deterministic_peers(tmp_path, caps
 @needs_cpu_backend
 def test_command_saves_and_redraws(tmp_path, capsys):
     saved, chart = tmp_path / "run.json", tmp_path / "run.png"
-    rows = "cpu-prefill-256,nsa-16k"
+    rows = "cpu-prefill-256,video-sparse-32k"
     assert main(["bench", "--rows", rows, "--rounds", "1", "--json", str(saved)]) == 0
     assert "not run: 1 as attentile lacks the operator." in capsys.readouterr().out
     (row,) = json.loads(saved.read_text())

@@ -178,3 +178,28 @@ def test_a_row_without_a_peer_is_set_against_its_rate(
         table = " ".join(capsys.readouterr().out.split())
         assert f"{wanted} {verdict}" in table
         assert "copy 4000 GB/s" in table
+
+
+@needs_cpu_backend
+def test_nsa_rows_run_beside_our_dense_attention(short_turns, monkeypatch):
+    rows = select_rows(["cpu-nsa*"])
+    for row in rows:
+        result = run_operator(row, ["attentile-dense", "flex"], 1)
+        dense = set() if "compression" in row.id else {"attentile-dense"}
+        assert (set(result.us), result.failures) == (OURS | dense, {})
+    monkeypatch.setattr("attentile._nsa.attention.attend_window", lambda *_, **options: None)
+    assert all("errs by" in run_operator(row, (), 1).failures["attentile"] for row in rows[2:])
+
+
+@pytest.mark.parametrize(
+    ("name", "tflop_per_s", "target"),
+    [("nsa-compression-64k", 358, 1.35), ("nsa-16k/backward", 105, 1.3), ("nsa-64k", 71, 1.8)],
+)
+def test_nsa_rows_have_times_recorded_on_an_h100(name, tflop_per_s, target):
+    us = result_of(name, {}, "NVIDIA H100 80GB HBM3").best_peer_us
+    result = result_of(name, {"attentile": us}, "NVIDIA H100 80GB HBM3")
+    assert (result.tflop_per_s("attentile"), result.target) == (
+        pytest.approx(tflop_per_s, rel=0.04),
+        target,
+    )
+    assert result_of(name, {}).best_peer_us is None

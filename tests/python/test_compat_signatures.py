@@ -4,7 +4,7 @@ import inspect
 
 import pytest
 
-from attentile.compat import dsv4, flash_mla, mslk, triton_fp8
+from attentile.compat import cudnn_nsa, dsv4, fla_nsa, flash_mla, mslk, triton_fp8
 from attentile.compat import flash_attn as fa2
 from attentile.compat import flash_attn_3 as fa3
 from attentile.compat import sageattention as sage
@@ -33,6 +33,13 @@ CUTE = (
 SAGE = "q, k, v, tensor_layout='HND'"
 SAGE_CUDA = f"{SAGE}, is_causal=False, qk_quant_gran='per_thread', sm_scale=None"
 SAGE_END = "return_lse=False, **kwargs"
+NSA_CU = "cum_seqlen_q_tensor=None, cum_seqlen_k_tensor=None"
+NSA_OPTIONS = (
+    "qk_acc_dtype=torch.float32, pv_acc_dtype=torch.float32, mma_tiler_mn=(128, 128), "
+    "is_persistent=False, scale_q=1.0, scale_k=1.0, scale_v=1.0, inv_scale_o=1.0, scale_softmax=None"
+)
+NSA_QKV = "q_tensor, k_tensor, v_tensor"
+RAGGED = ", ".join(f"{name}_ragged_offset_tensor=None" for name in (*"qkvo", "stats"))
 SIGNATURES = {
     fa2.flash_attn_func: f"q, k, v, {T2}",
     fa2.flash_attn_kvpacked_func: f"q, kv, {T2}",
@@ -122,6 +129,38 @@ SIGNATURES = {
     triton_fp8.fp8_attention: "q, k, v, scale=None, key_mask=None, key_bias=None, repair_tau=-1.0",
     dsv4.fmha_decode: "q, k, v, scale_softmax, n_comp, swa_len, is_causal, attn_sink",
     triton_fp8.is_supported: "q, k, v",
+    cudnn_nsa.compression_attention_wrapper: (
+        f"{NSA_QKV}, {NSA_CU}, enable_lse=False, o_dtype=None, {NSA_OPTIONS}, stream=None"
+    ),
+    cudnn_nsa.topk_reduction_wrapper: (
+        f"q_tensor, k_tensor, lse_tensor, {NSA_CU}, max_s_q=None, max_s_k=None, "
+        "acc_dtype=torch.float32, k_value=16, selection_block_size=64, compress_stride=32, "
+        "is_causal=True, mma_tiler_mn=(128, 128), scale_softmax=None, current_stream=None"
+    ),
+    cudnn_nsa.selection_attention_wrapper: (
+        f"{NSA_QKV}, block_indices_tensor, block_counts_tensor, {NSA_CU}, block_size=64, "
+        "scale_softmax=None, o_dtype=None, acc_dtype=torch.float32, max_s_q=None, max_s_k=None, "
+        "stream=None"
+    ),
+    cudnn_nsa.sliding_window_attention_wrapper: (
+        f"{NSA_QKV}, seq_len_q_tensor=None, seq_len_kv_tensor=None, {RAGGED}, left_bound=0, "
+        "right_bound=0, is_infer=False, attn_scale=None, o_dtype=None, "
+        "intermediate_data_type=torch.float32, compute_data_type=torch.float32, "
+        "cudnn_handle=None, stream=None"
+    ),
+    cudnn_nsa.CompressionAttention: (
+        "sample_q, sample_k, sample_v, sample_o, sample_lse=None, sample_cum_seqlen_q=None, "
+        f"sample_cum_seqlen_k=None, {NSA_OPTIONS}"
+    ),
+    cudnn_nsa.CompressionAttention.execute: (
+        f"self, {NSA_QKV}, o_tensor, lse_tensor=None, {NSA_CU}, current_stream=None, "
+        "skip_compile=False, scale_q=None, scale_k=None, scale_v=None, inv_scale_o=None, "
+        "scale_softmax=None"
+    ),
+    fla_nsa.parallel_nsa: (
+        "q, k, v, g_cmp=None, g_slc=None, g_swa=None, block_indices=None, block_counts=16, "
+        "block_size=64, window_size=0, scale=None, cu_seqlens=None, head_first=False"
+    ),
 }
 
 

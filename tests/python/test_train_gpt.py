@@ -23,13 +23,17 @@ def run_example(monkeypatch, tmp_path):
 
 
 @pytest.mark.skipif(selected_backend() == "emulated-hopper", reason="too many steps to emulate")
-def test_both_attentions_learn_alike(run_example, tmp_path):
-    run_example("--layers 1 --heads 2 --head-dim 32 --context 96 --batch 2 --steps 30 --seeds 2")
+def test_the_attentions_learn_alike(run_example, tmp_path):
+    sizes = "--layers 1 --heads 2 --head-dim 32 --context 96 --batch 2 --steps 30 --seeds 2"
+    run_example(f"{sizes} --nsa")
     report = json.loads((tmp_path / "train_gpt.json").read_text())
     for ours, theirs in zip(report["runs"]["attentile"], report["runs"]["sdpa"], strict=True):
         assert ours["losses"][-1] < ours["losses"][0] - 0.5
         tolerance = 1e-4 if selected_backend() == "cpu" else 1e-2
         assert ours["losses"] == pytest.approx(theirs["losses"], abs=tolerance)
+    for sparse, dense in zip(report["runs"]["nsa"], report["runs"]["attentile"], strict=True):
+        assert sparse["losses"] != dense["losses"]
+        assert sparse["losses"][-1] < sparse["losses"][0] - 0.5
     assert report["largest_gap"] < report["median_spread"]
     assert (tmp_path / "train_gpt.png").read_bytes().startswith(b"\x89PNG")
 

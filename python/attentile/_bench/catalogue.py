@@ -4,12 +4,14 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import partial
 from importlib.resources import files
 from typing import Any
 
 from attentile._bench.compress import Compress
 from attentile._bench.indexer import IndexerDecode, IndexerPrefill
 from attentile._bench.indexer_loss import IndexerLoss
+from attentile._bench.nsa import Nsa, NsaCompression, NsaDecode
 from attentile._bench.operator_rows import OperatorRow
 from attentile._bench.prepare_query import PrepareQuery
 from attentile._bench.sparse_backward import SparseBackward
@@ -38,6 +40,9 @@ _OPERATORS: dict[str, Callable[..., OperatorRow]] = {
     "sparse_backward": SparseBackward,
     "sparse_decode": SparseDecode,
     "v4_decode": V4Decode,
+    "nsa_compression": NsaCompression,
+    "nsa": Nsa,
+    "nsa_decode": NsaDecode,
 }
 
 
@@ -74,8 +79,11 @@ def select_rows(patterns: Sequence[str]) -> list[Row]:
 
 def _parse(entry: dict[str, Any], device: str) -> Iterator[Row]:
     if "family" in entry:
-        fields = {key: value for key, value in entry.items() if key != "op"}
-        yield _OPERATORS[entry["op"]](device=device, **fields)
+        fields = {key: value for key, value in entry.items() if key not in ("op", "backward")}
+        make = partial(_OPERATORS[entry["op"]], device=device, **fields)
+        yield make()
+        if entry.get("backward"):
+            yield make(id=entry["id"] + BACKWARD_SUFFIX, backward=True)
         return
     row: AnyWorkload | Unimplemented
     if entry["op"] in ("dense", "varlen", "fp8"):

@@ -9,7 +9,8 @@ from attentile._bench.inputs import input_set_count
 from attentile._bench.operator_rows import OperatorRow
 from attentile._bench.results import Result
 from attentile._bench.runner import add_times, hardware_name, summary
-from attentile._bench.timing import CpuTimer, GraphTimer, Timer
+from attentile._bench.timing import Calls, CpuTimer, EventTimer, GraphTimer, Timer
+from attentile._bench.workloads import BACKWARD_SUFFIX
 
 
 def run_operator(
@@ -41,6 +42,11 @@ def _checked_timers(
     count = input_set_count(row.device, row.input_bytes)
     input_sets = [row.make_inputs(generator) for _ in range(count)]
     ours, theirs = row.contenders(), row.peers()
+    # Autograd runs a backward pass on its forward's stream, where no capture would see it.
+    gpu_timer: Callable[[Calls], Timer] = (
+        EventTimer if row.id.endswith(BACKWARD_SUFFIX) else GraphTimer
+    )
+    timer = gpu_timer if on_gpu else CpuTimer
 
     timers: dict[str, Timer] = {}
     for name in (*ours, *(name for name in theirs if name in peers)):
@@ -50,7 +56,7 @@ def _checked_timers(
                 continue
             row.check(name, input_sets[0], call(input_sets[0]))
             calls = [partial(call, inputs) for inputs in input_sets]
-            timers[name] = GraphTimer(calls) if on_gpu else CpuTimer(calls)
+            timers[name] = timer(calls)
         except Exception as error:  # Whatever one contender raises, the others still run.
             result.failures[name] = summary(error)
     return timers

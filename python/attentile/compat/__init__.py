@@ -1,8 +1,10 @@
 """Drop-in replacements for other attention packages, with their signatures and conventions."""
 
 from attentile.compat import (
+    cudnn_nsa,
     deep_gemm,
     dsv4,
+    fla_nsa,
     flash_attn,
     flash_attn_3,
     flash_mla,
@@ -14,8 +16,10 @@ from attentile.compat import (
 from attentile.compat._install import install
 
 __all__ = [
+    "cudnn_nsa",
     "deep_gemm",
     "dsv4",
+    "fla_nsa",
     "flash_attn",
     "flash_attn_3",
     "flash_mla",
