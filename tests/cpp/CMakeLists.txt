@@ -10,7 +10,7 @@ set_source_files_properties(c99_caller.c PROPERTIES COMPILE_OPTIONS -pedantic-er
 
 attentile_add_test(backend_test SHARDS 7
   backend_test.cpp backward_test.cpp compress_test.cpp cpu_test.cpp elementwise_test.cpp
-  fp8_attention_test.cpp fp8_types_test.cpp indexer_loss_test.cpp indexer_test.cpp
+  fp8_attention_test.cpp fp8_types_test.cpp indexer_loss_test.cpp indexer_test.cpp nsa_test.cpp
   preparation_test.cpp random_mix.cpp reference.cpp serving_call.cpp serving_test.cpp
   sparse_backward_test.cpp sparse_test.cpp two_segment_test.cpp v4_attention_test.cpp)
 

@@ -153,5 +153,37 @@ TEST(TransposedBand, BoundsTheQueriesOfARangeOfKeys) {
   }
 }
 
+TEST(CompressedBand, ShowsAnEntryFromItsLastTokenOnBothSides) {
+  std::minstd_rand random;
+  const auto below = [&](int32_t limit) { return static_cast<int32_t>(random() % limit); };
+  for (int round = 0; round < 20'000; ++round) {
+    AttentionProblem problem{};
+    problem.causal = 1;
+    problem.window_left = problem.window_right = -1;
+    problem.compression_length = 1 + below(7);
+    problem.compression_stride = 1 + below(5);
+    problem.q_offset = below(21) - 10;
+    const int32_t tokens = below(40);
+    const int32_t entries = below(2) == 0 ? 60 : below(9);
+    const bool has_tokens = entries == 60;
+    problem.optional_inputs = has_tokens ? ATTENTILE_INPUT_SEQLENS_K : 0;
+    const Lengths keys{
+        nullptr, has_tokens ? &tokens : nullptr, entries, entries, 1, entry_rule(problem)};
+    const Sequence sequence = make_sequence(0, {0, 12, 12, 0, 12}, keys.extent(0));
+    for (int32_t query = 0; query < sequence.queries; ++query) {
+      const int64_t token = query + problem.q_offset + (has_tokens ? tokens - sequence.queries : 0);
+      for (int32_t key = 0; key < entries; ++key) {
+        const int64_t last = key * problem.compression_stride + problem.compression_length - 1;
+        const bool exists = !has_tokens || last < tokens;
+        ASSERT_EQ(key < sequence.keys, exists);
+        if (!exists) continue;
+        ASSERT_EQ(Band(problem).keys_of(sequence, query).contains(key), last <= token);
+        ASSERT_EQ(Band::transposed(problem).keys_of(transposed(sequence), key).contains(query),
+                  last <= token);
+      }
+    }
+  }
+}
+
 }  // namespace
 }  // namespace attentile::test

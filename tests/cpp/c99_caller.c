@@ -3,6 +3,7 @@
 
 #include "attentile/attentile.h"
 #include "attentile/indexer_loss.h"
+#include "attentile/nsa.h"
 #include "attentile/preparation.h"
 #include "attentile/two_segment.h"
 #include "attentile/v4_compress.h"
