@@ -1,5 +1,7 @@
 // NSA's selection for the heads of one token, with a head in each lane.
 #include <algorithm>
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
 #include <numeric>
 #include <span>
@@ -34,6 +36,7 @@ class Strip {
 
   void add_weights(int32_t seen, float* totals) {
     read_lses();
+    remake_huge_lses(seen);
     for (int32_t first = 0; first < seen; first += NsaScratch::kKeys) {
       const Range keys{first, lesser(first + NsaScratch::kKeys, seen)};
       find_weights(keys);
@@ -179,6 +182,29 @@ class Strip {
     for (int32_t head = 0; head < heads_; ++head) {
       const float lse = *floats(group_.tensors.lse, head);
       lses_[head] = lse == -kInfinity ? kInfinity : lse;
+    }
+  }
+
+  // The given ones come from sums in another order, whose rounding would show in the weights.
+  void remake_huge_lses(int32_t seen) {
+    const auto is_huge = [](float lse) { return std::abs(lse) > 1024 && lse != kInfinity; };
+    if (std::none_of(lses_, lses_ + heads_, is_huge)) return;
+    float sums[kHeads]{};
+    float highest[kHeads];
+    std::fill_n(highest, kHeads, -FLT_MAX);
+    for (int32_t first = 0; first < seen; first += NsaScratch::kKeys) {
+      const Range keys{first, lesser(first + NsaScratch::kKeys, seen)};
+      find_logits(keys);
+      for (int32_t at = 0; at < keys.size() * kHeads; ++at) {
+        const int32_t head = at % kHeads;
+        const float top = greater(highest[head], scratch_.weights[at]);
+        sums[head] =
+            sums[head] * std::exp(highest[head] - top) + std::exp(scratch_.weights[at] - top);
+        highest[head] = top;
+      }
+    }
+    for (int32_t head = 0; head < heads_; ++head) {
+      if (is_huge(lses_[head])) lses_[head] = highest[head] + std::log(sums[head]);
     }
   }
 

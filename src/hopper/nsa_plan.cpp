@@ -23,9 +23,12 @@ Status find_target(const NsaProblem& problem, Target& target) {
     target.variant = {problem.dtype, width};
     if (problem.head_dim <= width && problem.value_dim <= lesser(width, 128)) return {};
   }
-  return unsupported("head_dim is %" PRId64 " and value_dim %" PRId64
-                     "; NSA on the %s back end takes up to 192 and 128",
-                     problem.head_dim, problem.value_dim, kBackendName);
+  if (problem.head_dim > 192) {
+    return unsupported("head_dim is %" PRId64 "; NSA on the %s back end takes up to 192",
+                       problem.head_dim, kBackendName);
+  }
+  return unsupported("value_dim is %" PRId64 "; NSA on the %s back end takes up to 128",
+                     problem.value_dim, kBackendName);
 }
 
 std::string describe_kernel(const char* name, const Target& target) {

@@ -31,7 +31,7 @@ struct alignas(16) SelectionStep {
 
   uint32_t warps;  // a bit for each that has a token which lists the block, and the flags above
   int32_t block;
-  int32_t first_key;  // of the tile; a sequence's last span starts early, to end with it
+  int32_t first_key;  // of the tile; a short span may start early, to end with its block
   Range keys;
   uint32_t lost[2];  // a bit for each key whose page is outside the pool
   SelectionWork work;
@@ -173,9 +173,11 @@ class SelectionWalk {
   }
 
   ATTENTILE_DEVICE void load(int32_t block, Range keys, uint32_t warps) {
-    if (is_paged()) return gather(block, keys, warps);
+    // Keys outside the block may be dead, so a short span starts early if there is room for that.
+    const Range live = params_.lists.keys_of(block).intersect({0, work_.sequence.keys});
     const int32_t rows = params_.spans.keys();
-    const int32_t first = lesser(keys.begin, work_.sequence.keys - rows);
+    const int32_t first = lesser(keys.begin, live.end - rows);
+    if (is_paged() || greater(first, 0) < live.begin) return gather(block, keys, warps);
     shared_.pipeline.wait_empty(at_);
     if (!ptx::elect_one()) return;
     describe(block, first, keys, warps, 0, 0);
@@ -216,7 +218,10 @@ class SelectionWalk {
         ptx::atomic_or(params_.error_flag, ATTENTILE_BAD_PAGE_TABLE);
       }
     }
-    hand_over_copies(shared_.pipeline.full(at_));
+    if (is_paged()) return hand_over_copies(shared_.pipeline.full(at_));
+    ptx::wait_for_copies();
+    ptx::fence_async_proxy();
+    shared_.pipeline.fill_without_loads(at_, step_arrivals(params_));
   }
 
   const SelectionParams& params_;

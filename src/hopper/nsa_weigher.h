@@ -11,6 +11,7 @@
 
 #include <cstdint>
 
+#include "hopper/backward_shared.h"
 #include "hopper/nsa_params.h"
 #include "ptx/async_copy.h"
 #include "ptx/math.h"
@@ -18,6 +19,7 @@
 #include "tile/gather.h"
 #include "tile/load.h"
 #include "tile/product.h"
+#include "tile/softmax.h"
 
 namespace attentile::hopper {
 
@@ -29,6 +31,8 @@ struct WeigherShared {
   tile::SharedTile<typename Shape::Element, 64, Shape::kHeadDim> queries[2][kTokens / 4];
   // To the exponents. A fifth more keeps a quad's four tokens in different banks.
   tile::FourSlots offsets[2][kTokens][kHeads / 4 + 1];
+  float lses[2][kTokens][kHeads];
+  uint8_t has_huge_lse[2][kTokens / 4][8];  // for each warp that loads
 };
 
 template <class Shape>
@@ -100,9 +104,15 @@ class Weigher {
   }
 
   ATTENTILE_DEVICE void hand_over(int stage, float lse) {
+    if (lse == -kInfinity) lse = kInfinity;
+    const bool has_huge_lse = ptx::any_lane(is_huge(lse));
     if (ptx::lane_index() < 8) {
       shared_.offsets[stage][loaded_token()][loaded_head() / 4].at[loaded_head() % 4] =
-          lse == -kInfinity ? -kInfinity : lse * -kLog2E;
+          exponent_offset(lse);
+      shared_.lses[stage][loaded_token()][loaded_head()] = lse;
+    }
+    if (ptx::lane_index() == 0) {
+      shared_.has_huge_lse[stage][warp_ / 8][warp_ % 8] = static_cast<uint8_t>(has_huge_lse);
     }
     ptx::wait_for_copies();
     ptx::fence_async_proxy();
@@ -133,10 +143,18 @@ class Weigher {
     for (int four = 0; four < kHeads / 4; ++four) {
       offsets[four] = shared_.offsets[stage][4 * half + tile::lane_in_quad()][four];
     }
+    const bool has_huge_lse = shared_.has_huge_lse[stage][half][ptx::lane_index() % 8] != 0;
     tile::Accumulator<4 * kHeads> scores;
     ptx::wgmma_fence();
     tile::start_a_bt(scores, entries_, shared_.queries[0][0].operand().in_stage(2 * stage + half));
     tile::finish<0>(scores);
+    if (ptx::any_lane(has_huge_lse)) {
+      const float* lses = shared_.lses[stage][4 * half + tile::lane_in_quad()];
+      return scores.for_each([&](float& score, int row, int head) {
+        const float logit = tile::rounded_product(score, params_.scale);
+        totals[row] += ptx::exp2_saturated((logit - lses[head]) * kLog2E);
+      });
+    }
     scores.for_each([&](float& score, int row, int head) {
       const float offset = offsets[head / 4].at[head % 4];
       totals[row] += ptx::exp2(ptx::fma(score, params_.scale * kLog2E, offset));

@@ -56,9 +56,9 @@ def test_rows_are_selected_by_id_and_glob():
         ("gpt2-1k", Workload),
         ("window-128-gptoss", Workload),
         ("window-128-gptoss/backward", Workload),
+        ("video-sparse-32k", Unimplemented),
         ("decode-1x1k", DecodeWorkload),
         ("decode-1x1k/host", DecodeWorkload),
-        ("video-sparse-32k", Unimplemented),
     ]
     assert rows[1].window == (127, 0)
     assert (rows[1].backward, rows[2].backward) == (False, True)

@@ -181,7 +181,7 @@ def test_fla_without_gates_is_selection_over_the_given_blocks():
     q, k, v, _ = fla_inputs(70)
     blocks = random_lists(q, 1, 4, 4)
     out = parallel_nsa(q, k, v, block_indices=blocks, block_counts=3, block_size=16)
-    mask = reference.block_mask(blocks[..., :3], positions(70, 70), 70, 16, 16)
+    mask = reference.block_mask(blocks, positions(70, 70), 70, 16, 16)
     assert_accurate(out, q, k, v, mask=mask)
     *moved, moved_blocks = heads_first(q, k, v, blocks)
     again = parallel_nsa(
@@ -190,6 +190,8 @@ def test_fla_without_gates_is_selection_over_the_given_blocks():
     assert_same(again.transpose(1, 2), out)
     with pytest.raises(ValueError, match="block_indices is None"):
         parallel_nsa(q, k, v)
+    with pytest.raises(ValueError, match="block_counts is -1"):
+        parallel_nsa(q, k, v, g_cmp=q[..., 0], block_counts=-1)
 
 
 def test_fla_takes_packed_queries_that_are_the_last_of_their_keys():

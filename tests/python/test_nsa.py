@@ -141,7 +141,7 @@ def test_each_decoding_step_equals_its_row_of_prefill(step_tokens):
     steps, first = 6, [120, 2]
     ends = [start + steps * step_tokens for start in first]
     q, k, v, gates = inputs(2, ends[0], ends[0], (16, 1))
-    prefill_blocks = attend(q, k, v, gates)[1]
+    prefill, prefill_blocks = attend(q, k, v, gates)
     *pools, options = paginate([k, v], ends, 16)
     unwritten = torch.full_like(k, torch.nan)
     *entries, entry_options = paginate([unwritten] * 2, [end // 4 for end in ends], 8)
@@ -176,9 +176,23 @@ def test_each_decoding_step_equals_its_row_of_prefill(step_tokens):
         else:
             out, blocks = step()
         assert_same(blocks, prefill_blocks[rows])
+        # Pages go to other dense kernels, so each branch may round the other way.
+        torch.testing.assert_close(out, prefill[rows], rtol=0, atol=prefill.abs().max().item() / 128)
         for index, end in enumerate(cached.tolist()):
             own = [x[None, index] for x in (new_q, k[:, :end], v[:, :end], new_gates)]
             assert_right([out[None, index]], own, blocks[None, index], None)
+
+
+def test_too_few_entries_are_refused():
+    q, k, v, gates = inputs(1, 200, 200)
+    with pytest.raises(ValueError, match=r"entries has 2 for each sequence.*make 11"):
+        nsa.attention(q, k, v, gates, entries=(k[:, :2], v[:, :2]))
+
+
+def test_a_packed_batch_of_no_sequences():
+    tensors = [x[0] for x in inputs(1, 0, 0)]
+    results = both_passes(tensors, cu_seqlens_q=starts([]), cu_seqlens_k=starts([]))[0]
+    assert [x.shape for x in results[1:]] == [x.shape for x in tensors]
 
 
 def test_it_compiles_with_its_gradients(fresh_compiler):
@@ -212,6 +226,8 @@ def test_autocast_converts_every_branch():
         (lambda gates: {"gates": gates, "entries": gates}, TypeError, "must be a pair"),
         (lambda gates: {"gates": gates, "cu_entries": gates}, ValueError, "without entries"),
         (lambda gates: {"gates": gates, "stride": 12}, ValueError, "stride must divide"),
+        (lambda gates: {"gates": gates, "page_table": gates[0, 0, 0]}, ValueError, "page_table has"),
+        (lambda gates: {"gates": gates, "cu_seqlens_k": [0]}, TypeError, "cu_seqlens_k has type"),
     ],
 )
 def test_bad_argument_is_named(change, error, message):

@@ -113,6 +113,17 @@ def select(q, k, sizes, **options):
     return nsa.select_blocks(q, k, lse, **chosen, **options, return_scores=True)
 
 
+@pytest.mark.parametrize("size", [1000.0, 133120.0])
+def test_huge_logits_choose_the_block_that_has_all_the_weight(size):
+    q, k, _ = batched(24, 1, 40, (1, 1), (128, 128))
+    q, k = size * q, size * k
+    sizes = Sizes(length=16, stride=16, block_size=16, count=1, first_blocks=0, local_blocks=0)
+    blocks, scores = select(q, k, sizes, seqlens_k=lengths([640] * 24))
+    heaviest = (q.double() * k.double()).sum(-1).argmax(1)
+    assert blocks.flatten().tolist() == heaviest.flatten().tolist()
+    torch.testing.assert_close(scores, torch.ones_like(scores))
+
+
 def assert_selected(blocks, scores, q, k, at, sizes):
     exact = reference.importances(q, k, at, sizes)
     reference.assert_best_blocks(blocks, exact, at, sizes)

@@ -199,6 +199,20 @@ def test_empty_tensors(batch, queries, keys):
     check(*batched(batch, queries, keys), 16)
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize(("keys", "block_size"), [(200, 64), (320, 80), (340, 112), (52, 16)])
+def test_unlisted_blocks_may_hold_nan(keys, block_size):
+    q, k, v = batched(1, 3, keys, (16, 1))
+    blocks = lengths([0, 3]).expand(1, 3, 1, 2)
+    call = partial(attend, blocks=blocks, block_size=block_size)
+    clean = run_both_passes(call, q, k, v)
+    for x in (k, v):
+        x[:, block_size : 3 * block_size] = torch.nan
+    out, *_, gradients = run_both_passes(call, q, k, v)
+    assert_same(out, clean[0])
+    assert all(x.isfinite().all() for x in gradients.values())
+
+
 def test_huge_logits_give_no_nan():
     q, k, v = batched(1, 20, 100, (4, 1))
     call = partial(attend, blocks=random_lists(q, 1, 2, 2))
@@ -232,7 +246,7 @@ def test_bad_argument_is_named(change, message):
 @hopper_kernels_only
 def test_wider_heads_are_refused():
     q, k, v = batched(1, 4, 4, sizes=(256, 256))
-    with pytest.raises(NotImplementedError, match="up to 192 and 128"):
+    with pytest.raises(NotImplementedError, match="takes up to 192"):
         attend(q, k, v, random_lists(q, 1, 1, 2))
 
 

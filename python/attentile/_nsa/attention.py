@@ -84,6 +84,7 @@ def attention(
         "cu_seqlens_k": cu_seqlens_k, "max_seqlen_k": max_seqlen_k, "seqlens_k": seqlens_k,
         "page_table": page_table,
     }  # fmt: skip
+    _check_keys(q, k, v, keys)
     window_out = attend_window(
         q, *((k, v) if window_kv is None else _pair("window_kv", window_kv)), window,
         deterministic=deterministic, **queries,
@@ -105,7 +106,9 @@ def attention(
         **rule, **queries, **last_positions(q, k, {**queries, **keys}), "cu_seqlens_k": cu_entries,
         "page_table": entry_page_table,
     }  # fmt: skip
-    if max_seqlen_k is not None:
+    if entries is not None and "offset" in placed and entry_page_table is cu_entries is None:
+        _check_entry_count(k_entries, entry_count(placed["offset"] + q.shape[1], length, stride))
+    if max_seqlen_k is not None and "seqlens_k" in placed:
         bound = _arguments.length_bound("max_seqlen_k", max_seqlen_k)
         placed["max_seqlen_k"] = None if bound is None else entry_count(bound, length, stride)
     compression_out, lse = compression_attention(
@@ -128,6 +131,29 @@ def attend_window(q: Tensor, k: Tensor, v: Tensor, window: int, **options: Any) 
         return None
     out: Tensor = _attention.attention(q, k, v, causal=True, window=(window - 1, 0), **options)
     return out
+
+
+def _check_keys(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> None:
+    """What the steps on entries would otherwise report under names of their own."""
+    for name in ("cu_seqlens_k", "seqlens_k", "page_table"):
+        if options[name] is not None:
+            _arguments.tensor(name, options[name], q)
+    if (table := options["page_table"]) is not None and table.dim() != 2:
+        raise ValueError(f"page_table has shape {list(table.shape)}; it must be [batch, pages]")
+    axes = 4 if options["cu_seqlens_k"] is None else 3
+    for name, x in (("k", k), ("v", v)):
+        if x.dim() != axes:
+            raise ValueError(f"{name} has shape {list(x.shape)}; it must have {axes} axes")
+        if x.element_size() < 2:
+            raise ValueError(f"{name} has dtype {x.dtype}; nsa.attention takes 16 or 32 bits")
+
+
+def _check_entry_count(entries: object, needed: int) -> None:
+    if isinstance(entries, Tensor) and entries.dim() == 4 and entries.shape[1] < needed:
+        raise ValueError(
+            f"entries has {entries.shape[1]} for each sequence; with this length and stride, k's "
+            f"tokens make {needed}"
+        )
 
 
 def _pair(name: str, value: object) -> tuple[Tensor, Tensor]:

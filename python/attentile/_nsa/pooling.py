@@ -116,6 +116,8 @@ def _compress_all(
         room = tokens * (table.shape[1] if table is not None and table.dim() == 2 else 1)
         entries = entry_count(room, length, stride)
         return _compress(x, entries, length, stride, starts, None, used, table)
+    if len(starts) == 1 and x.dim() == 3:
+        return x[:0].clone(), starts.new_zeros(1, dtype=torch.int32)
     counts = (starts.diff() + (stride - length)).clamp(min=0) // stride
     entry_starts = torch.nn.functional.pad(counts.cumsum(0, dtype=torch.int32), (1, 0))
     most = (tokens + (len(starts) - 1) * max(stride - length, 0)) // stride

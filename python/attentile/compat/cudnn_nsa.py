@@ -41,6 +41,9 @@ class _Results(tuple[Any, ...]):
         results._named = named
         return results
 
+    def __getnewargs_ex__(self) -> tuple[tuple[()], dict[str, Any]]:
+        return (), self._named
+
     def __getitem__(self, key: Any) -> Any:
         return self._named[key] if isinstance(key, str) else super().__getitem__(key)
 

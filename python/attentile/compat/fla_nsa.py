@@ -12,6 +12,8 @@ from attentile._nsa.selection import Selection, attend
 __all__ = ["parallel_nsa"]
 
 _FORCED_BLOCKS = 3
+# The backward pass's workspace grows with the square of the longest sequence's bound.
+_MOST_UNBOUNDED_TOKENS = 2**17
 
 
 def parallel_nsa(
@@ -36,6 +38,8 @@ def parallel_nsa(
     """
     if g_cmp is None and block_indices is None:
         raise ValueError("block_indices is None; without g_cmp it is needed")
+    if block_indices is None and not isinstance(block_counts, Tensor) and block_counts < 1:
+        raise ValueError(f"block_counts is {block_counts}; it must be 1 or more")
     if g_swa is None and window_size > 0:
         raise ValueError(f"window_size is {window_size}, but g_swa is None")
     if cu_seqlens is not None and len(q) != 1:
@@ -52,6 +56,8 @@ def parallel_nsa(
     gates = torch.stack([ones if g is None else ours(g) for g in (g_cmp, g_slc, g_swa)], -1)
     q_starts, k_starts = cu_seqlens if isinstance(cu_seqlens, tuple) else (cu_seqlens, cu_seqlens)
     shared: dict[str, Any] = {"scale": scale, "cu_seqlens_q": q_starts, "cu_seqlens_k": k_starts}
+    if q_starts is not None and len(q) > _MOST_UNBOUNDED_TOKENS and not _is_recording(q):
+        shared["max_seqlen_q"] = int(q_starts.diff().max())
 
     compression_out = None
     if g_cmp is not None:
@@ -65,8 +71,8 @@ def parallel_nsa(
         )
         if blocks is None:
             blocks = _best_first(q, k_entries, lse, counts, block_size=block_size, **placed)
-    if not isinstance(counts, Tensor):
-        blocks, counts = blocks[..., :counts], None
+            blocks = blocks if isinstance(counts, Tensor) else blocks[..., :counts]
+    counts = counts if isinstance(counts, Tensor) else None
     window_out = attend_window(q, k, v, window_size, **shared)
     own = Selection(blocks, counts, gates, compression_out, window_out, block_size)
     out = attend(q, k, v, own, causal=True, **shared)[0]
@@ -74,11 +80,16 @@ def parallel_nsa(
     return out.transpose(1, 2) if head_first else out
 
 
+def _is_recording(q: Tensor) -> bool:
+    return torch.compiler.is_compiling() or (q.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def _best_first(q: Tensor, k: Tensor, lse: Tensor, counts: Tensor | int, **options: Any) -> Any:
     """Lists whose first `counts` entries are the best so many."""
     if not isinstance(counts, Tensor) and counts >= _FORCED_BLOCKS:
         return nsa.select_blocks(q, k, lse, count=counts, **options)
-    most = max(int(torch.as_tensor(counts).max()), _FORCED_BLOCKS)
+    has_counts = isinstance(counts, Tensor) and counts.numel() > 0
+    most = max(int(torch.as_tensor(counts).max()) if has_counts else 0, _FORCED_BLOCKS)
     blocks, scores = nsa.select_blocks(q, k, lse, count=most, return_scores=True, **options)
     behind = blocks.amax(-1, keepdim=True) - blocks
     is_forced = (blocks == 0) | ((blocks > 0) & (behind < 2))
