@@ -46,7 +46,7 @@ def check_both_passes(attend, q, k, v, mask, **options):
 
 
 def check_each_sequence(attend, q, k, v, places, mask_of):
-    """Likewise for each (queries, keys) of `places`, which index the tensors. The rest must be 0."""
+    """Likewise for each (queries, keys) of `places`, which index the tensors. The rest is 0."""
     out, lse, d_out, d_lse, gradients = run_both_passes(attend, q, k, v)
     unused = {"out": out.detach().clone(), **{name: x.clone() for name, x in gradients.items()}}
     empty_lse = lse.detach().mT.clone()

@@ -36,7 +36,8 @@ SAGE_END = "return_lse=False, **kwargs"
 NSA_CU = "cum_seqlen_q_tensor=None, cum_seqlen_k_tensor=None"
 NSA_OPTIONS = (
     "qk_acc_dtype=torch.float32, pv_acc_dtype=torch.float32, mma_tiler_mn=(128, 128), "
-    "is_persistent=False, scale_q=1.0, scale_k=1.0, scale_v=1.0, inv_scale_o=1.0, scale_softmax=None"
+    "is_persistent=False, scale_q=1.0, scale_k=1.0, scale_v=1.0, inv_scale_o=1.0, "
+    "scale_softmax=None"
 )
 NSA_QKV = "q_tensor, k_tensor, v_tensor"
 RAGGED = ", ".join(f"{name}_ragged_offset_tensor=None" for name in (*"qkvo", "stats"))

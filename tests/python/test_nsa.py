@@ -152,8 +152,8 @@ def test_each_decoding_step_equals_its_row_of_prefill(step_tokens):
     def compress(new_tokens):
         for pool, cache in zip(pools, entries, strict=True):
             nsa.compress(
-                pool, length=8, stride=4, seqlens=cached, page_table=tables["page_table"], out=cache,
-                out_page_table=tables["entry_page_table"], new_tokens=new_tokens,
+                pool, length=8, stride=4, seqlens=cached, page_table=tables["page_table"],
+                out=cache, out_page_table=tables["entry_page_table"], new_tokens=new_tokens,
             )  # fmt: skip
 
     def step():
@@ -177,7 +177,7 @@ def test_each_decoding_step_equals_its_row_of_prefill(step_tokens):
             out, blocks = step()
         assert_same(blocks, prefill_blocks[rows])
         # Pages go to other dense kernels, so each branch may round the other way.
-        torch.testing.assert_close(out, prefill[rows], rtol=0, atol=prefill.abs().max().item() / 128)
+        assert (out - prefill[rows]).abs().max() <= prefill.abs().max() / 128
         for index, end in enumerate(cached.tolist()):
             own = [x[None, index] for x in (new_q, k[:, :end], v[:, :end], new_gates)]
             assert_right([out[None, index]], own, blocks[None, index], None)
@@ -226,7 +226,7 @@ def test_autocast_converts_every_branch():
         (lambda gates: {"gates": gates, "entries": gates}, TypeError, "must be a pair"),
         (lambda gates: {"gates": gates, "cu_entries": gates}, ValueError, "without entries"),
         (lambda gates: {"gates": gates, "stride": 12}, ValueError, "stride must divide"),
-        (lambda gates: {"gates": gates, "page_table": gates[0, 0, 0]}, ValueError, "page_table has"),
+        (lambda gates: {"gates": gates, "page_table": gates}, ValueError, "page_table has"),
         (lambda gates: {"gates": gates, "cu_seqlens_k": [0]}, TypeError, "cu_seqlens_k has type"),
     ],
 )

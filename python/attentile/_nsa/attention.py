@@ -85,9 +85,9 @@ def attention(
         "page_table": page_table,
     }  # fmt: skip
     _check_keys(q, k, v, keys)
+    k_window, v_window = (k, v) if window_kv is None else _pair("window_kv", window_kv)
     window_out = attend_window(
-        q, *((k, v) if window_kv is None else _pair("window_kv", window_kv)), window,
-        deterministic=deterministic, **queries,
+        q, k_window, v_window, window, deterministic=deterministic, **queries,
         **(keys if window_page_table is None else {**keys, "page_table": window_page_table}),
     )  # fmt: skip
 

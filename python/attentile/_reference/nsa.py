@@ -1,4 +1,4 @@
-"""Native Sparse Attention in plain PyTorch, for batched tensors and any sample of query positions."""
+"""Native Sparse Attention in plain PyTorch, for batched tensors and any sample of queries."""
 
 import math
 from collections.abc import Callable, Sequence

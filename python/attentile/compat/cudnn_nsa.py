@@ -290,7 +290,7 @@ def _heads_first_lse(q: Tensor, lse: Tensor) -> Tensor:
 
 def _like(q: Tensor, width: int, dtype: torch.dtype) -> Tensor:
     """With q's order of strides."""
-    order = [*sorted(range(q.dim() - 1), key=lambda axis: -q.stride(axis)), q.dim() - 1]
+    order = [*sorted(range(q.dim() - 1), key=lambda axis: -q.stride()[axis]), q.dim() - 1]
     return torch.empty_permuted((*q.shape[:-1], width), order, dtype=dtype, device=q.device)
 
 
