@@ -154,7 +154,7 @@ TEST(TransposedBand, BoundsTheQueriesOfARangeOfKeys) {
 }
 
 TEST(CompressedBand, ShowsAnEntryFromItsLastTokenOnBothSides) {
-  std::minstd_rand random;
+  std::minstd_rand random(1);  // NOLINT(*-random-generator-seed): failures must repeat
   const auto below = [&](int32_t limit) { return static_cast<int32_t>(random() % limit); };
   for (int round = 0; round < 20'000; ++round) {
     AttentionProblem problem{};
