@@ -134,7 +134,6 @@ def test_future_tokens_change_no_earlier_output(tokens, cut, heads, widths, size
     assert not torch.equal(after[0][:, cut], before[0][:, cut])
 
 
-@pytest.mark.memcheck
 @pytest.mark.parametrize("step_tokens", [1, 3])
 def test_each_decoding_step_equals_its_row_of_prefill(step_tokens):
     """On a GPU, one graph replays every step."""
