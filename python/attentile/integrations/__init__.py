@@ -1,5 +1,5 @@
-"""Adapters for other libraries. None imports its library before `register()` is called."""
+"""Adapters for other libraries. None imports its library before it is used."""
 
-from attentile.integrations import sdpa, transformers
+from attentile.integrations import diffusers, sdpa, transformers
 
-__all__ = ["sdpa", "transformers"]
+__all__ = ["diffusers", "sdpa", "transformers"]
