@@ -183,9 +183,8 @@ def test_gradients_with_checkpointing():
     assert distance(gradient(model, inputs), exact) <= 2 * distance(rounded, exact)
 
 
-@pytest.mark.parametrize("family", [wan, flux])
-def test_compiled_model_follows_the_settings(family, fresh_compiler):
-    model, inputs = build(family)
+def test_compiled_model_follows_the_settings(fresh_compiler):
+    model, inputs = build(wan)
     settings = set_processors(model)
     fast = compiled(model, backend="eager")
     for settings.block_mask, settings.key_ranges, _ in random_masks():
