@@ -13,10 +13,10 @@ include(cmake/Batches.cmake)
 include(cmake/HopperKernels.cmake)
 
 add_library(attentile_core OBJECT
-  src/core/append.cpp src/core/checks.cpp src/core/compress.cpp src/core/fp8.cpp
-  src/core/indexer.cpp src/core/indexer_loss.cpp src/core/key_segments.cpp src/core/merge.cpp
-  src/core/nsa.cpp src/core/pooling.cpp src/core/preparation.cpp src/core/sparse.cpp
-  src/core/sparse_backward.cpp src/core/topk.cpp src/core/two_segment.cpp
+  src/core/append.cpp src/core/checks.cpp src/core/compress.cpp src/core/custom_mask.cpp
+  src/core/fp8.cpp src/core/indexer.cpp src/core/indexer_loss.cpp src/core/key_segments.cpp
+  src/core/merge.cpp src/core/nsa.cpp src/core/pooling.cpp src/core/preparation.cpp
+  src/core/sparse.cpp src/core/sparse_backward.cpp src/core/topk.cpp src/core/two_segment.cpp
   src/core/v4_attention.cpp src/core/validate.cpp)
 target_include_directories(attentile_core PUBLIC include src)
 

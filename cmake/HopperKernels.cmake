@@ -34,9 +34,11 @@ endmacro()
 
 macro(add_kernel_units pass Pass head value rows columns scores variant fields)
   string(COMPARE EQUAL ${scores} general general)
+  string(COMPARE EQUAL ${scores} custom custom)
   add_units(${pass} ${Pass} ${pass} ${Pass}
             d${head}v${value}_${rows}x${columns}_${variant}_${scores}
-            "{DTYPE, ${head}, ${value}, ${rows}, ${columns}, ${general} == 1}, ${fields}" ${ARGN})
+            "{DTYPE, ${head}, ${value}, ${rows}, ${columns}, ${general} == 1, ${custom} == 1}, ${fields}"
+            ${ARGN})
 endmacro()
 
 macro(decode_kernel Kind width rows keys cache)
@@ -58,8 +60,9 @@ macro(fp8_kernel dots width rows keys q_stages kv_stages weights)
   string(REPLACE e4m3 fp8_e4m3 dtype ${dots})
   string(TOUPPER ATTENTILE_DTYPE_${dtype} dtype)
   string(COMPARE EQUAL ${weights} repaired repairs)
+  string(COMPARE EQUAL ${weights} custom custom)
   add_unit(fp8 Fp8 fp8 Fp8 d${width}_${rows}x${keys}_q${q_stages}kv${kv_stages}_${dots}_${weights}
-           "{${dtype}, ${width}, ${width}, ${rows}, ${keys}, true}, ${q_stages}, ${kv_stages}, ${repairs} == 1")
+           "{${dtype}, ${width}, ${width}, ${rows}, ${keys}, true, ${custom} == 1}, ${q_stages}, ${kv_stages}, ${repairs} == 1")
 endmacro()
 
 macro(add_sparse_unit dtype heads cache emulated fp8_bytes suffix has_segments)
@@ -107,6 +110,7 @@ function(attentile_hopper_sources result extension)
   foreach(kernel
       hopper/backward_rows_kernel hopper/fp8_channels_kernel hopper/fp8_images_kernel
       hopper/indexer_kernel hopper/line_schedule_kernel hopper/mask_summary_kernel
+      hopper/mask_tiles_kernel
       hopper/merge_parts_kernel hopper/nsa_backward_kernel hopper/nsa_select_kernel
       hopper/nsa_selection_kernel hopper/optional_gradients_kernel hopper/schedule_kernel
       hopper/sparse_backward_kernel hopper/sparse_merge_kernel hopper/topk_kernel

@@ -184,6 +184,13 @@ typedef struct attentile_attention_problem {
    * sequence's last tokens. This rule takes the place of `causal` and `align`. */
   int64_t compression_length;
   int64_t compression_stride;
+
+  /* Custom masks, forward and backward, for batched input without lengths or pages. A key must be
+   * visible under each that is given, and under every other option. See docs/masks.md. */
+  int32_t key_range_count;     /* of each query in key_ranges, up to 8; 0: off */
+  int32_t mask_block_size;     /* of block_mask: 64 or 128; 0: off */
+  int32_t custom_per_sequence; /* 0: all sequences share the two, whose batch strides are ignored */
+  int32_t custom_per_head;     /* likewise for query heads */
 } attentile_attention_problem;
 
 typedef struct attentile_attention_tensors {
@@ -224,6 +231,17 @@ typedef struct attentile_attention_tensors {
    * scale, rounded to nearest and saturated at 448. A scale of 0 stores 0. */
   attentile_input q_scale;
   attentile_input out_scale;
+
+  /* INT32 [batch, q_tokens, q_heads, key_range_count, 2]. A query sees the union of its
+   * [start, end) ranges of keys, whatever they hold. */
+  attentile_input key_ranges;
+  /* INT32 [batch, blocks of queries, q_heads, blocks of keys]; the last block of each side may be
+   * short. 1 shows a whole block, n from 2 up gives it pattern n - 2, and all else hides it. */
+  attentile_input block_mask;
+  /* [block_pattern_count, size, size / 32]. Query i of a block sees its key j if bit j % 32 of word
+   * (i, j / 32) is set. */
+  const uint32_t* block_patterns;
+  int64_t block_pattern_count;
 } attentile_attention_tensors;
 
 /* How fp8_attention quantises and weighs. The defaults are the most accurate. See docs/fp8.md. */
@@ -394,8 +412,9 @@ ATTENTILE_API attentile_status attentile_attention_backward_run(
 
 /* Attention that quantises q, k and v to 8 bits by itself, in the workspace. Forward only, for head
  * sizes up to 256. It takes attention's problem and tensors, with the lengths, causal, align, the
- * window, chunk, the offsets, scale, sinks, key_mask and key_bias, and refuses other options. A key
- * whose bias is -1e8 or less counts as masked. A null `method` means the defaults. */
+ * window, chunk, the offsets, scale, sinks, key_mask, key_bias and the custom masks, and refuses
+ * other options. A key whose bias is -1e8 or less counts as masked. A null `method` means the
+ * defaults. */
 ATTENTILE_API void attentile_fp8_method_init(attentile_fp8_method* method, size_t struct_size);
 
 ATTENTILE_API attentile_status

@@ -4,7 +4,7 @@ import importlib as _importlib
 import types as _types
 import typing as _typing
 
-from attentile import indexer, mla, nsa, v4
+from attentile import indexer, masks, mla, nsa, v4
 from attentile._append import append_kv
 from attentile._attention import attention, check_errors, explain, is_supported, workspace_bytes
 from attentile._fp8 import fp8_attention
@@ -22,6 +22,7 @@ __all__ = [
     "fp8_attention",
     "indexer",
     "is_supported",
+    "masks",
     "merge_states",
     "mla",
     "nsa",

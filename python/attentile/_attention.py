@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attentile import _arguments, _autocast, _autograd, _dropout, _ops, _shortcut
+from attentile._masks.block_mask import BlockMask
 from attentile._ops import Call
 from attentile._variants import SCALED_ATTENTION, Scaling
 
@@ -29,6 +30,8 @@ def attention(
     key_mask: Tensor | None = None,
     key_bias: Tensor | None = None,
     mask: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    block_mask: BlockMask | None = None,
     dropout: float = 0.0,
     q_offset: int | None = None,
     k_offset: int | None = None,
@@ -76,6 +79,9 @@ def attention(
         key_mask: Boolean [B, Sk], or [Tk] with `cu_seqlens_k`. Keys under False may hold NaN.
         key_bias: Shaped like `key_mask`, and added to each score of that key.
         mask: Broadcasts to [B, H, Sq, Sk]. Boolean (True is visible), or added to the scores.
+        key_ranges: Integer [Sq, R, 2], [B, Sq, R, 2] or [B, H, Sq, R, 2], where B and H may be 1. A
+            query sees the union of its R [start, end) ranges of keys. R is at most 8.
+        block_mask: A `masks.BlockMask`. Like `key_ranges`, it takes no lengths or pages.
         dropout: The share of weights that are dropped, drawn from PyTorch's generator.
         q_offset: Added to the query positions that masks and ALiBi see.
         k_offset: Likewise for keys.
@@ -119,6 +125,7 @@ def attention(
         and chunk is None and alibi_slopes is None and key_mask is None and key_bias is None
         and mask is None and q_offset is None and k_offset is None and cu_seqlens_k is None
         and max_seqlen_k is None and seqlens_q is None and tree_mask is None and sm_margin is None
+        and key_ranges is None and block_mask is None
         and return_lse is False and deterministic is False
         and align == "bottom_right"
         and type(dropout) is float and not dropout
@@ -134,7 +141,8 @@ def attention(
         q, k, v, scale, causal, window, align, chunk, softcap, sinks, alibi_slopes, key_mask,
         key_bias, mask, dropout, q_offset, k_offset, cu_seqlens_q, cu_seqlens_k, max_seqlen_q,
         max_seqlen_k, seqlens_q, seqlens_k, page_table, tree_mask, k_scale, v_scale, deterministic,
-        batch_invariant, num_splits, sm_margin, schedule, workspace, return_lse, out,
+        batch_invariant, num_splits, sm_margin, schedule, workspace, return_lse, out, key_ranges,
+        block_mask,
     )  # fmt: skip
     if call.dropout:
         call = call._replace(seed=_dropout.draw_seed(q.device))
@@ -255,6 +263,7 @@ def _flatten(
     seqlens_q: object, seqlens_k: object, page_table: object, tree_mask: object, k_scale: object,
     v_scale: object, deterministic: object, batch_invariant: object, num_splits: object,
     sm_margin: object, schedule: object, workspace: object, return_lse: object, out: object,
+    key_ranges: object, block_mask: object,
 ) -> Call:  # fmt: skip
     """Checks the Python types, and lists the arguments in the operators' order.
 
@@ -264,9 +273,11 @@ def _flatten(
     q = _arguments.tensor("q", q, q)
     k_scales = (None, None) if k_scale is None else _arguments.cache_scale("k_scale", k_scale, q)
     v_scales = (None, None) if v_scale is None else _arguments.cache_scale("v_scale", v_scale, q)
+    k = _arguments.tensor("k", k, q)
+    blocks = (None, None) if block_mask is None else _flatten_block_mask(block_mask, q, k)
     call = Call(
         q,
-        _arguments.tensor("k", k, q),
+        k,
         _arguments.tensor("v", v, q),
         return_lse is not False and _arguments.flag("return_lse", return_lse),
         causal is not False and _arguments.flag("causal", causal),
@@ -294,6 +305,9 @@ def _flatten(
         None if cu_seqlens_k is None else _arguments.tensor("cu_seqlens_k", cu_seqlens_k, q),
         None if seqlens_q is None else _arguments.tensor("seqlens_q", seqlens_q, q),
         None if seqlens_k is None else _arguments.tensor("seqlens_k", seqlens_k, q),
+        None if key_ranges is None else _flatten_key_ranges(key_ranges, q),
+        blocks[0],
+        blocks[1],
         None,
         None if page_table is None else _arguments.tensor("page_table", page_table, q),
         None if tree_mask is None else _arguments.tensor("tree_mask", tree_mask, q),
@@ -314,6 +328,36 @@ def _flatten(
     if out is not None:
         _arguments.tensor("out", out, q)
     return call
+
+
+def _flatten_key_ranges(given: object, q: Tensor) -> Tensor:
+    ranges = _arguments.tensor("key_ranges", given, q)
+    if not 3 <= ranges.dim() <= 5 or ranges.shape[-1] != 2:
+        raise ValueError(
+            f"key_ranges has shape {list(ranges.shape)}; it must be [queries, ranges, 2], which "
+            "[batch] or [batch, heads] may precede"
+        )
+    rows = ranges.flatten(-2)
+    if rows.dim() == 2:
+        return rows[None, None]
+    return rows[:, None] if rows.dim() == 3 else rows
+
+
+def _flatten_block_mask(mask: object, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+    if not isinstance(mask, BlockMask):
+        raise TypeError(
+            f"block_mask has type {type(mask).__module__}.{type(mask).__name__}; it must be an "
+            "attentile.masks.BlockMask, which from_grid, from_function and from_flex make"
+        )
+    if q.dim() == k.dim() == 4 and (mask.queries != q.shape[1] or mask.keys != k.shape[1]):
+        raise ValueError(
+            f"block_mask was made for {mask.queries} queries and {mask.keys} keys; q has "
+            f"{q.shape[1]} and k {k.shape[1]}"
+        )
+    return (
+        _arguments.tensor("block_mask", mask.blocks, q),
+        _arguments.tensor("block_mask.patterns", mask.patterns, q),
+    )
 
 
 def _flatten_scaling(q: Tensor, q_scale: object, out_scale: object, out_dtype: object) -> Scaling:

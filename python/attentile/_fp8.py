@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attentile import _arguments, _attention
+from attentile._masks.block_mask import BlockMask
 from attentile._ops import Call
 from attentile._variants import FP8_ATTENTION, Method
 
@@ -24,6 +25,8 @@ def fp8_attention(
     sinks: Tensor | None = None,
     key_mask: Tensor | None = None,
     key_bias: Tensor | None = None,
+    key_ranges: Tensor | None = None,
+    block_mask: BlockMask | None = None,
     q_offset: int | None = None,
     k_offset: int | None = None,
     cu_seqlens_q: Tensor | None = None,
@@ -45,7 +48,8 @@ def fp8_attention(
     """Approximates `attention` with 8-bit products, quantising q, k and v by itself. Forward only.
 
     The arguments up to `out` are those of `attention`, with head sizes up to 256. q, k, v and the
-    output have one dtype, which is not FP8. A `key_bias` of -1e8 or less masks its key.
+    output have one dtype, which is not FP8. A `key_bias` of -1e8 or less masks its key. With
+    `key_ranges` or `block_mask`, `qk_dtype`, `diagonal_first` and `repair_tau` are fixed.
 
     Args:
         qk_dtype: What q and k are quantised to: torch.int8 or torch.float8_e4m3fn.
@@ -71,6 +75,7 @@ def fp8_attention(
         max_seqlen_k=max_seqlen_k, seqlens_q=seqlens_q, seqlens_k=seqlens_k, sm_margin=sm_margin,
         return_lse=return_lse, out=out, qk_dtype=qk_dtype, smooth_v=smooth_v, bit_exp=bit_exp,
         lazy_rescale=lazy_rescale, diagonal_first=diagonal_first, repair_tau=repair_tau,
+        key_ranges=key_ranges, block_mask=block_mask,
     )  # fmt: skip
     if out is None:
         call = _attention.autocast(call, None, Tensor.to)[0]

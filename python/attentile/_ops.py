@@ -55,6 +55,9 @@ class Call(NamedTuple):
     cu_seqlens_k: Tensor | None = None
     seqlens_q: Tensor | None = None
     seqlens_k: Tensor | None = None
+    key_ranges: Tensor | None = None  # [B, H, Sq, 2 × ranges]
+    block_mask: Tensor | None = None
+    block_patterns: Tensor | None = None
     seed: Tensor | None = None
     # The backward pass needs none of the rest.
     page_table: Tensor | None = None

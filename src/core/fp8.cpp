@@ -45,6 +45,12 @@ Status validate_fp8(const Fp8Problem& problem) {
   if (const char* option = foreign_option(problem)) {
     return unsupported("fp8_attention does not take %s; attention does", option);
   }
+  if (has_custom_mask(problem) &&
+      (!has_int8_dots(method) || repairs(method) || method.diagonal_first != 0)) {
+    return unsupported(
+        "with key_ranges or block_mask, fp8_attention takes int8 as qk_dtype, and neither "
+        "repair_tau nor diagonal_first");
+  }
   ATTENTILE_TRY(check_width(problem, kMaxFp8Dim, "fp8_attention"));
   return repairs(method) ? check_width(problem, kMaxRepairedDim, "repair_tau") : Status();
 }

@@ -37,7 +37,8 @@ inline int32_t fp8_block_keys(const Fp8Problem& problem) {
   const int64_t width = greater(problem.head_dim, problem.value_dim);
   if (repairs(problem.method)) return kRepairedKeys;
   if (width > 128) return 64;
-  return width > 64 && has_int8_dots(problem.method) ? 96 : 128;
+  // A custom mask's edges tend to lie at multiples of 64.
+  return width > 64 && has_int8_dots(problem.method) && !has_custom_mask(problem) ? 96 : 128;
 }
 
 // E4M3 queries and keys share a scale, and diagonal_first an order, in spans of this many tokens.

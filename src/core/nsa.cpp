@@ -19,6 +19,7 @@ const char* foreign_option(const AttentionProblem& problem) {
   if (problem.chunk > 0) return "chunk";
   if (problem.k_offset != 0) return "k_offset";
   if (problem.mask_dtype != ATTENTILE_DTYPE_NONE) return "mask";
+  if (has_custom_mask(problem)) return "key_ranges or block_mask";
   if (problem.softcap > 0) return "softcap";
   if (problem.dropout > 0) return "dropout";
   if (problem.num_splits > 1) return "num_splits";

@@ -71,6 +71,12 @@ inline bool has_compressed_keys(const AttentionProblem& problem) {
   return problem.compression_stride != 0;
 }
 
+// A problem without scores has nothing to mask.
+inline bool has_custom_mask(const AttentionProblem& problem) {
+  return (problem.key_range_count != 0 || problem.mask_block_size != 0) && problem.batch > 0 &&
+         problem.q_heads > 0 && problem.q_tokens > 0 && problem.k_tokens > 0;
+}
+
 inline EntryRule entry_rule(const AttentionProblem& problem) {
   if (!has_compressed_keys(problem)) return {};
   return {narrow(problem.compression_length), narrow(problem.compression_stride)};

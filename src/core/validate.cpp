@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "core/checks.h"
+#include "core/custom_mask.h"
 
 namespace attentile {
 namespace {
@@ -277,6 +278,7 @@ Status validate_problem(AttentionProblem& problem) {
   ATTENTILE_TRY(check_query_and_output_types(problem));
   ATTENTILE_TRY(check_serving_options(problem));
   ATTENTILE_TRY(check_mask(problem));
+  ATTENTILE_TRY(check_custom_mask(problem));
   ATTENTILE_TRY(check_optional_gradients(problem));
   if (problem.has_scale == 0) {
     const int64_t width = problem.head_dim + (has_latent_queries(problem) ? problem.value_dim : 0);
@@ -343,6 +345,7 @@ Status validate_inputs(const AttentionProblem& problem, AttentionTensors& tensor
   ATTENTILE_TRY(check_pointer("error_flag", tensors.error_flag, true, true, 4));
   ATTENTILE_TRY(validate_lengths(problem, tensors));
   ATTENTILE_TRY(check_optional_inputs(problem, tensors));
+  ATTENTILE_TRY(check_custom_mask_tensors(problem, tensors));
   return check_serving_inputs(problem, tensors);
 }
 

@@ -12,6 +12,7 @@
 
 #include "cpu/convert.h"
 #include "cpu/fp8_weights.h"
+#include "cpu/mask.h"
 #include "cpu/products.h"
 #include "cpu/simd.h"
 
@@ -127,6 +128,7 @@ class Fp8Strip {
     const QuantisedRows& q = call.copies.q;
     for (int32_t row = 0; row < kWidth; ++row) {
       const int32_t token = lesser(queries.begin + row, queries.end - 1);
+      rows_[row] = {token, tile.first_head};
       const Range keys = call.band.keys_of(tile.sequence, token);
       first_key_[row / kLanes][row % kLanes] = keys.begin;
       end_key_[row / kLanes][row % kLanes] = keys.end;
@@ -141,8 +143,11 @@ class Fp8Strip {
 
   void attend(const Block& block) {
     if (block.range.intersect(keys_of_any_).empty()) return;
+    const CustomBits custom(call_.custom_mask, tile_.sequence.batch, rows_, block.range);
+    if (custom.hides_all()) return;
     const int32_t count = round_up(block.range.size(), kStep);
     multiply_keys<kWidth>(queries_, block.keys, count, call_.copies.k.channels, logits_);
+    custom.hide(logits_);
     Floats decay[kVectors];
     for (int32_t vector = 0; vector < kVectors; ++vector) {
       decay[vector] = move_reference(vector, make_logits(vector, block, count));
@@ -179,9 +184,9 @@ class Fp8Strip {
       });
       const int32_t token = block.range.begin + key;
       const Floats terms = splat(block.terms[key]);
-      const Ints visible =
-          (first_key_[vector] <= token) & (end_key_[vector] > token) & (terms != -kInfinity);
       float* at = logits_of(key, vector);
+      const Ints visible = (first_key_[vector] <= token) & (end_key_[vector] > token) &
+                           (terms != -kInfinity) & (load(at) != -kInfinity);
       const Floats logits = visible ? factors * load(at) + terms : splat(-kInfinity);
       store(at, logits);
       highest = maximum(logits, highest);
@@ -228,6 +233,7 @@ class Fp8Strip {
   Matrix queries_;
   Matrix outputs_;
   float* logits_;
+  std::array<RowIndex, kWidth> rows_;
   std::array<float, kWidth> steps_;
   Ints first_key_[kVectors] = {};
   Ints end_key_[kVectors] = {};

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "core/band.h"
+#include "core/custom_mask.h"
 #include "core/dropout.h"
 #include "core/key_source.h"
 #include "core/numeric.h"
@@ -71,6 +72,7 @@ struct Call {
   Dropout dropout;
   PageTable page_table;
   TreeMask tree_mask;
+  CustomMask custom_mask;
   RowTiling tiling;  // with dropout, whose pattern is a head's own, no heads are packed
   ScratchLayout layout;
 };

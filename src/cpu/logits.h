@@ -87,6 +87,8 @@ class Logits {
     const int32_t begin = block.range().begin + skipped;
     const Range keys{begin, begin + round_up(seen.end - begin, kStep)};
 
+    const CustomBits custom(call_.custom_mask, sequence_.batch, rows_, {begin, seen.end});
+    if (custom.hides_all()) return {};
     const MaskEffect mask =
         read_mask(call_.score, sequence_, rows_, {begin, seen.end}, mask_terms_);
     if (mask == MaskEffect::kHidesAll) return {};
@@ -96,6 +98,7 @@ class Logits {
     if (call_.score.alibi_slopes.data != nullptr) add_alibi(keys);
     if (block.terms() != nullptr) add_key_terms(keys, block.terms() + skipped);
     if (mask == MaskEffect::kSome) add_mask_terms(keys, seen.end);
+    custom.hide(logits_);
     if (call_.tree_mask.touches(sequence_, seen)) hide_outside_tree(begin, seen.end);
     if (!keys_of_all_.covers(keys)) hide_outside_band(keys);
     return keys;

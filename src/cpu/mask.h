@@ -1,4 +1,5 @@
-// The explicit mask, as terms to add to logits. A term of -inf hides its key.
+// The explicit mask, as terms to add to logits, of which -inf hides its key; and a custom mask, as
+// bits.
 #pragma once
 
 #include <cstdint>
@@ -51,5 +52,45 @@ inline MaskEffect read_mask(const Score& score, const Sequence& sequence,
   if (score.mask_dtype == ATTENTILE_DTYPE_BOOL) return read(uint8_t{});
   return with_element_type(score.mask_dtype, read);
 }
+
+class CustomBits {
+ public:
+  // For up to 128 keys.
+  // NOLINTNEXTLINE(*-member-init): most calls have no mask, and must not pay for the words
+  CustomBits(const CustomMask& mask, int32_t batch, std::span<const RowIndex> rows, Range keys)
+      : rows_(static_cast<int32_t>(rows.size())), keys_(keys.size()) {
+    if (!mask.exists()) return;
+    uint32_t shows = 0;
+    uint32_t hides = 0;
+    for (int32_t word = 0; 32 * word < keys_; ++word) {
+      const int32_t first = keys.begin + 32 * word;
+      const uint32_t existing = bits_within(keys, first);
+      for (int32_t row = 0; row < rows_; ++row) {
+        words_[word][row] = mask.bits({batch, rows[row].head}, rows[row].token, first);
+        shows |= words_[word][row] & existing;
+        hides |= ~words_[word][row] & existing;
+      }
+    }
+    if (hides != 0) effect_ = shows != 0 ? MaskEffect::kSome : MaskEffect::kHidesAll;
+  }
+
+  bool hides_all() const { return effect_ == MaskEffect::kHidesAll; }
+
+  // `logits` is [key][row].
+  void hide(float* logits) const {
+    if (effect_ == MaskEffect::kNone) return;
+    for (int32_t key = 0; key < keys_; ++key, logits += rows_) {
+      for (int32_t row = 0; row < rows_; ++row) {
+        logits[row] = (words_[key / 32][row] >> key % 32 & 1U) != 0 ? logits[row] : -kInfinity;
+      }
+    }
+  }
+
+ private:
+  int32_t rows_;
+  int32_t keys_;
+  MaskEffect effect_ = MaskEffect::kNone;
+  uint32_t words_[4][kMaxStripRows];
+};
 
 }  // namespace attentile::cpu::ATTENTILE_ISA

@@ -41,6 +41,7 @@ inline Call make_call(const AttentionProblem& problem, const AttentionTensors& t
           .dropout = make_dropout(problem, tensors),
           .page_table = make_page_table(problem, tensors),
           .tree_mask = {tensors.tree_mask},
+          .custom_mask = make_custom_mask(problem, tensors),
           .tiling = tiling,
           .layout = layout};
 }

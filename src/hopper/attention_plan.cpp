@@ -29,7 +29,8 @@ bool decoding_pays(const AttentionProblem& problem, int multiprocessors) {
 // The most queries of a sequence that goes to a decode kernel.
 int32_t decoded_queries(const AttentionProblem& problem, int multiprocessors) {
   if (is_wide(problem) || has_input(problem, ATTENTILE_INPUT_TREE_MASK)) return kTokenLimit;
-  if (problem.dropout > 0 || std::getenv("ATTENTILE_HOPPER_KERNEL") != nullptr) return 0;
+  if (problem.dropout > 0 || has_custom_mask(problem)) return 0;
+  if (std::getenv("ATTENTILE_HOPPER_KERNEL") != nullptr) return 0;
   if (is_paged(problem) || has_fp8_cache(problem) || problem.batch_invariant != 0 ||
       problem.num_splits > 1) {
     return kLongestDraft;

@@ -11,6 +11,7 @@
 #include "hopper/backward_params.h"
 #include "hopper/backward_shared.h"
 #include "hopper/block.h"
+#include "hopper/custom_blocks.h"
 #include "hopper/general_scores.h"
 #include "hopper/query_sums.h"
 #include "ptx/math.h"
@@ -203,18 +204,33 @@ class BackwardConsumer {
     }
   }
 
-  ATTENTILE_DEVICE tile::ElementMask<kColumns> band_mask() const {
+  ATTENTILE_DEVICE tile::ElementMask<kColumns> position_mask() const {
     tile::ElementMask<kColumns> mask;
     set_band(mask, params_.schedule.tiling.band, work().sequence,
              {readable_row(tile::thread_row(0)), readable_row(tile::thread_row(1))}, block_.first);
+    if constexpr (Config::kMayBeCustom) {
+      if (block_.warp_has(Block::kCustom)) keep_custom(mask);
+    }
     return mask;
+  }
+
+  ATTENTILE_DEVICE void keep_custom(tile::ElementMask<kColumns>& mask) const {
+    const int32_t batch = work().sequence.batch;
+    if constexpr (Config::kByKeys) {
+      keep_custom_queries(mask, params_.custom_mask, {batch, shared_.queries[at_.stage()].head},
+                          row_at(tile::thread_row(0) / 16 * 16).token, block_.first);
+    } else {
+      keep_custom_keys(mask, params_.custom_mask, batch,
+                       {readable_row(tile::thread_row(0)), readable_row(tile::thread_row(1))},
+                       block_.first);
+    }
   }
 
   // Turns S into P and dP into dS, less the scale.
   ATTENTILE_DEVICE void differentiate_plain(Scores& weights, Scores& d_scores,
                                             const EarlyOffsets& early) {
     tile::ElementMask<kColumns> mask;
-    if (block_.warp_has(Block::kPartial)) mask = band_mask();
+    if (block_.warp_has(Block::kPartial)) mask = position_mask();
     tile::finish<Config::kMakesScoring ? 1 : 0>(weights);
     if (block_.warp_has(Block::kPartial)) mask.apply(weights, -kInfinity);
 
@@ -301,7 +317,7 @@ class BackwardConsumer {
     }
 
     add_score_terms<Element>(weights, score, params_.schedule.tiling.band, place);
-    if (block_.warp_has(Block::kPartial)) band_mask().apply(weights, -kInfinity);
+    if (block_.warp_has(Block::kPartial)) position_mask().apply(weights, -kInfinity);
     weights.for_each([&](float& logit, int row, int slot) {
       logit = weight_of(logit, lse(row, slot));
       if constexpr (Config::kMakesScoring) d_scores.at(row, slot) *= logit;

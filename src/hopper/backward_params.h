@@ -10,6 +10,7 @@
 #include "core/schedule.h"
 #include "core/score.h"
 #include "hopper/backward_support.h"
+#include "hopper/mask_tiles.h"
 #include "hopper/prepare.h"
 #include "hopper/tile_choice.h"
 #include "ptx/host_types.h"
@@ -49,6 +50,8 @@ struct BackwardParams {
   Score score;
   Dropout dropout;
   MaskSummary mask_summary;
+  CustomMask custom_mask;
+  MaskTiles mask_tiles;
 };
 
 struct BackwardKernel {

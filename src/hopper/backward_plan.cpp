@@ -99,8 +99,8 @@ class HopperBackwardPlan final : public BackwardPlan {
         summary_(problem, workspace_) {
     for (const auto& choice : choices) {
       const BackwardShape& shape = choice.kernel->shape;
-      passes_.push_back(
-          {choice.kernel, SchedulePlan(problem, choice, multiprocessors, workspace_)});
+      passes_.push_back({choice.kernel, SchedulePlan(problem, choice, multiprocessors, workspace_),
+                         MaskTilesPlan(problem, choice, shape.tile.columns, workspace_)});
       if (shape.makes == Makes::kAll) rows_.sum_columns = shape.tile.head_dim;
     }
     statistics_offset_ = workspace_.add(rows_.count * sizeof(RowStatistics));
@@ -147,6 +147,7 @@ class HopperBackwardPlan final : public BackwardPlan {
     params.parts = Divisor(parts_);
     params.score = make_score(problem_, tensors);
     params.dropout = make_dropout(problem_, tensors);
+    params.custom_mask = make_custom_mask(problem_, tensors);
 
     const ptx::Launch launch = base_launch(problem_, multiprocessors_, stream);
     ATTENTILE_TRY(launch_row_statistics(launch, call));
@@ -166,6 +167,7 @@ class HopperBackwardPlan final : public BackwardPlan {
   struct Pass {
     const BackwardKernel* kernel;
     SchedulePlan schedule;
+    MaskTilesPlan mask_tiles;
   };
 
   bool is_fused() const { return rows_.sum_columns > 0; }
@@ -214,6 +216,8 @@ class HopperBackwardPlan final : public BackwardPlan {
     ATTENTILE_TRY(
         pass.schedule.prepare(launch, problem_, call.tensors, outputs, workspace, params.schedule));
     if (pass.schedule.blocks() == 0) return {};
+    ATTENTILE_TRY(
+        pass.mask_tiles.prepare(launch, params.custom_mask, workspace, params.mask_tiles));
 
     const RowTiling& rows = params.schedule.tiling.rows;
     const int columns = pass.kernel->shape.tile.columns;

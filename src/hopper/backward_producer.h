@@ -7,6 +7,7 @@
 #include "hopper/backward_params.h"
 #include "hopper/backward_shared.h"
 #include "hopper/block.h"
+#include "hopper/custom_blocks.h"
 #include "hopper/work_queue.h"
 #include "ptx/mbarrier.h"
 #include "ptx/thread.h"
@@ -24,9 +25,11 @@ class BackwardProducer {
       : params_(params), shared_(shared) {}
 
   ATTENTILE_DEVICE void schedule() {
-    WorkQueue<Config::kByKeys> queue(params_.schedule);
-    post_works(queue, kColumns, shared_.work_pipeline,
-               [&](uint32_t slot, const Work& work) { shared_.works[slot] = work; });
+    WorkQueue<Config::kByKeys && !Config::kCustom> queue(params_.schedule);
+    post_works(queue, kColumns, shared_.work_pipeline, [&](uint32_t slot, const Work& work) {
+      shared_.works[slot] =
+          is_custom() ? params_.mask_tiles.assign(work, params_.schedule.tiling, kColumns) : work;
+    });
   }
 
   ATTENTILE_DEVICE void load_rows() {
@@ -71,6 +74,10 @@ class BackwardProducer {
       const Work& work = shared_.works[inbox_.wait(shared_.work_pipeline)];
       if (!ptx::any_lane(work.exists())) return;
       const int32_t count = ptx::shuffle(work.blocks.count, 0);
+      if (is_custom()) {
+        load_seen_blocks(work, count);
+        continue;
+      }
       const int32_t inner_count = heads_inside ? heads : count;
       ATTENTILE_NO_UNROLL
       for (int32_t outer = (heads_inside ? count : heads) - 1; outer >= 0; --outer) {
@@ -81,7 +88,7 @@ class BackwardProducer {
           }
           const int32_t left = heads_inside ? outer : inner;
           const int32_t block = work.backwards ? left : count - 1 - left;
-          load_block(work, work.blocks.first_key + block * kColumns,
+          load_block(work, {work.blocks.first_key + block * kColumns, 0},
                      work.k_head * heads + (heads_inside ? inner : outer),
                      outer == 0 && inner == 0);
         }
@@ -92,6 +99,21 @@ class BackwardProducer {
  private:
   static constexpr int kColumns = Config::kColumns;
   static constexpr int kColumnsPerLane = ceil_div(kColumns, tile::kWarpThreads);
+
+  ATTENTILE_DEVICE bool is_custom() const {
+    return follows_custom_mask<Config>(params_.mask_tiles);
+  }
+
+  ATTENTILE_DEVICE void load_seen_blocks(const Work& work, int32_t count) {
+    SeenBlocks<kColumns> seen(work.blocks.first_key);
+    if (count < kLeadBlocks) inbox_.release(shared_.work_pipeline);
+    ATTENTILE_NO_UNROLL
+    for (int32_t left = count; left > 0; --left) {
+      if (left == kLeadBlocks) inbox_.release(shared_.work_pipeline);
+      const Block block = seen.next_inside(params_.mask_tiles, work);
+      load_block(work, block, work.k_head * params_.mask_tiles.group + seen.member(), left == 1);
+    }
+  }
 
   ATTENTILE_DEVICE uint32_t inspect(const Work& work, Range columns, int32_t head) const {
     if constexpr (!Config::kGeneral) {
@@ -108,9 +130,10 @@ class BackwardProducer {
   }
 
   // A hidden block is left out, unless it has to tell the consumers that the work has ended.
-  ATTENTILE_DEVICE void load_block(const Work& work, int32_t first, int32_t head, bool last) {
+  ATTENTILE_DEVICE void load_block(const Work& work, Block block, int32_t head, bool last) {
+    const int32_t first = block.first;
     const Range columns{first, first + kColumns};
-    Block block{first, inspect(work, columns, head)};
+    block.flags |= inspect(work, columns, head);
     if (block.has(Block::kHidden) && !last) return;
     if (last) block.flags |= Block::kLast;
     if (!work.common_keys.covers(columns)) block.flags |= Block::kPartial;

@@ -20,6 +20,7 @@ struct alignas(8) Block {
   static constexpr uint32_t kHuge = 32;         // backward: some query's LSE is huge
   static constexpr uint32_t kHasLostKeys = 64;  // some key's page is outside the pool
   static constexpr uint32_t kStartsSum = 128;   // 8 bits: its P·V is not added to the one before
+  static constexpr uint32_t kCustom = 256;      // with kPartial: so may the custom mask
 
   int32_t first;
   uint32_t flags;

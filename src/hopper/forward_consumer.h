@@ -5,6 +5,7 @@
 
 #include "core/schedule.h"
 #include "core/score.h"
+#include "hopper/custom_blocks.h"
 #include "hopper/forward_params.h"
 #include "hopper/forward_shared.h"
 #include "hopper/general_scores.h"
@@ -196,6 +197,12 @@ class ForwardConsumer {
     if (block_.warp_has(Block::kPartial)) {
       set_band(mask, band, work().sequence, {readable_row(0), readable_row(1)}, block_.first);
       if (Config::kGathers && block_.warp_has(Block::kHasLostKeys)) hide_lost_keys(mask);
+      if constexpr (Config::kMayBeCustom) {
+        if (block_.warp_has(Block::kCustom)) {
+          keep_custom_keys(mask, params_.custom_mask, work().sequence.batch,
+                           {readable_row(0), readable_row(1)}, block_.first);
+        }
+      }
     }
 
     if constexpr (Config::kGeneral) {

@@ -10,6 +10,7 @@
 #include "core/problem.h"
 #include "core/schedule.h"
 #include "core/score.h"
+#include "hopper/mask_tiles.h"
 #include "hopper/tile_choice.h"
 #include "ptx/host_types.h"
 
@@ -50,6 +51,8 @@ struct ForwardParams {
   Dropout dropout;
   MaskSummary mask_summary;
   GatheredCache cache;
+  CustomMask custom_mask;
+  MaskTiles mask_tiles;
 };
 
 struct ForwardKernel {

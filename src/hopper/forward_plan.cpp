@@ -10,7 +10,8 @@ ForwardPlan::ForwardPlan(const AttentionProblem& problem, const Choice<ForwardKe
       kernel_(*choice.kernel),
       multiprocessors_(multiprocessors),
       schedule_(problem, choice, multiprocessors, workspace_, skipped_queries),
-      summary_(problem, workspace_) {}
+      summary_(problem, workspace_),
+      mask_tiles_(problem, choice, kernel_.shape.tile.columns, workspace_) {}
 
 std::string ForwardPlan::describe() const {
   return std::string("backend=") + kBackendName + " " +
@@ -38,6 +39,8 @@ Status ForwardPlan::run(const AttentionTensors& tensors, void* workspace,
   ATTENTILE_TRY(schedule_.prepare(launch, problem_, tensors, outputs, workspace, params.schedule));
   if (schedule_.blocks() == 0) return {};
   ATTENTILE_TRY(summary_.prepare(launch, problem_, tensors, workspace, params.mask_summary));
+  params.custom_mask = make_custom_mask(problem_, tensors);
+  ATTENTILE_TRY(mask_tiles_.prepare(launch, params.custom_mask, workspace, params.mask_tiles));
   ATTENTILE_TRY(map_inputs(tensors, params));
   launch.blocks = schedule_.blocks();
   return kernel_.launch(launch, params);

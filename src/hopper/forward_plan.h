@@ -33,6 +33,7 @@ class ForwardPlan {
   WorkspaceLayout workspace_;
   SchedulePlan schedule_;
   MaskSummaryPlan summary_;
+  MaskTilesPlan mask_tiles_;
 };
 
 // `device` comes from admit_problem. Sequences of at most `skipped_queries` queries are left to a

@@ -61,7 +61,10 @@ class ForwardProducer {
 
   ATTENTILE_DEVICE void schedule() {
     WorkQueue<false> queue(params_.schedule);
-    post_works(queue, Config::kKeys, shared_.work_pipeline, [&](uint32_t slot, const Work& work) {
+    post_works(queue, Config::kKeys, shared_.work_pipeline, [&](uint32_t slot, Work work) {
+      if (follows_custom_mask<Config>(params_.mask_tiles)) {
+        work = params_.mask_tiles.assign(work, params_.schedule.tiling, Config::kKeys);
+      }
       const int32_t slab = work.sequence.q_slab;
       shared_.works[slot] = posted(work);
       // A single stage is refilled at the last moment, so its load had better hit L2.

@@ -18,7 +18,8 @@ namespace attentile::hopper {
 
 // `Row::kShape` is a ForwardShape.
 template <class Row>
-struct ForwardConfig : TileConfig<Row, Row::kShape.tile.general || Row::kShape.gathers> {
+struct ForwardConfig
+    : TileConfig<Row, Row::kShape.tile.general || Row::kShape.tile.custom || Row::kShape.gathers> {
   static constexpr int kKeys = Row::kShape.tile.columns;
   static constexpr int kQStages = Row::kShape.q_stages;
   static constexpr int kKvStages = Row::kShape.kv_stages;
@@ -27,6 +28,7 @@ struct ForwardConfig : TileConfig<Row, Row::kShape.tile.general || Row::kShape.g
                 "ptxas 13.0 can give two register operands of one shape the same registers");
 
   static constexpr bool kGathers = Row::kShape.gathers;
+  static constexpr bool kMayBeCustom = TileConfig<Row>::kMayBeCustom && !kGathers;
   static constexpr int kLoaderWarps = kGathers ? 3 : 2;
   // Of a block, the keys that one warp gathers. The last warp may have fewer.
   static constexpr int kLoaderKeys = round_up(ceil_div(kKeys, kLoaderWarps), 8);

@@ -6,6 +6,7 @@
 
 #include "core/quantisation.h"
 #include "hopper/block.h"
+#include "hopper/custom_blocks.h"
 #include "hopper/fp8_output.h"
 #include "hopper/fp8_params.h"
 #include "hopper/fp8_relay.h"
@@ -130,10 +131,10 @@ class Fp8Consumer {
     return params_.images.row_scales[work().query_slot * Config::kRows + row_in_tile(row)];
   }
 
-  // An unused row stands in for the work's last token.
+  // An unused row stands in for the work's last token. Heads that share a tile share their mask.
   ATTENTILE_DEVICE RowIndex masked_row(int row) const {
     const int32_t token = params_.schedule.tiling.rows.row(row_in_tile(row)).token;
-    return {lesser(work().tokens.begin + token, work().tokens.end - 1), 0};
+    return {lesser(work().tokens.begin + token, work().tokens.end - 1), work().head};
   }
 
   ATTENTILE_DEVICE void release_queries() {
@@ -192,6 +193,12 @@ class Fp8Consumer {
       tile::ElementMask<kKeys> mask;
       set_band(mask, params_.schedule.tiling.band, work().sequence, {masked_row(0), masked_row(1)},
                block_.first);
+      if constexpr (Config::kCustom) {
+        if (block_.warp_has(Block::kCustom)) {
+          keep_custom_keys(mask, params_.custom_mask, work().sequence.batch,
+                           {masked_row(0), masked_row(1)}, block_.first);
+        }
+      }
       mask.apply(block.scores, -kInfinity);
     }
   }

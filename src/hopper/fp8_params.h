@@ -9,6 +9,7 @@
 #include "core/schedule.h"
 #include "core/score.h"
 #include "hopper/fp8_images.h"
+#include "hopper/mask_tiles.h"
 #include "hopper/tile_choice.h"
 #include "ptx/host_types.h"
 
@@ -51,6 +52,8 @@ struct Fp8Params {
   attentile_output lse;
   attentile_dtype out_dtype;
   int32_t value_dim;
+  CustomMask custom_mask;
+  MaskTiles mask_tiles;
 };
 
 struct Fp8Kernel {

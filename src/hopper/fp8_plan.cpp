@@ -28,7 +28,7 @@ Status choose_fp8_kernel(const Fp8Problem& problem, const ptx::DeviceInfo& devic
   const auto admit = [&](const Fp8Kernel& kernel) {
     const TileShape& tile = kernel.shape.tile;
     return kernel.shape.repairs == repairs(problem.method) &&
-           (!spans || tile.rows == kSpanTokens) &&
+           tile.custom == has_custom_mask(problem) && (!spans || tile.rows == kSpanTokens) &&
            (has_fp8_queries(problem) || tile.columns == fp8_block_keys(problem)) &&
            is_allowed_by_pin(kernel.name);
   };
@@ -48,6 +48,7 @@ AttentionProblem without_masks(AttentionProblem problem) {
   problem.causal = 0;
   problem.window_left = problem.window_right = -1;
   problem.chunk = 0;
+  problem.key_range_count = problem.mask_block_size = 0;
   problem.optional_inputs &= ~ATTENTILE_INPUT_KEY_MASK;
   return problem;
 }
@@ -107,6 +108,7 @@ class HopperFp8Plan final : public Fp8Plan {
         row_scales_(workspace_.add(queries_.count() * shape_.rows * sizeof(RowScale))),
         schedule_(problem, choice, multiprocessors, workspace_),
         key_schedule_(without_masks(problem), key_tiles, multiprocessors, workspace_),
+        mask_tiles_(problem, choice, shape_.keys, workspace_),
         relays_(count_relays(choice)),
         signals_(workspace_.add(relays_ * sizeof(uint32_t))),
         batons_(workspace_.add(sizeof(float) * relays_ * 2 * shape_.rows *
@@ -142,6 +144,7 @@ class HopperFp8Plan final : public Fp8Plan {
     ATTENTILE_TRY(schedule_.prepare(launch, problem_, tensors, row_outputs(tensors), workspace,
                                     params.schedule));
     if (schedule_.blocks() == 0) return {};
+    ATTENTILE_TRY(mask_tiles_.prepare(launch, params.custom_mask, workspace, params.mask_tiles));
     ATTENTILE_TRY(quantise(launch, tensors, params, workspace));
     launch.blocks = schedule_.blocks();
     return kernel_.launch(launch, params);
@@ -212,7 +215,9 @@ class HopperFp8Plan final : public Fp8Plan {
         .out = tensors.out,
         .lse = tensors.lse,
         .out_dtype = problem_.out_dtype,
-        .value_dim = narrow(problem_.value_dim)};
+        .value_dim = narrow(problem_.value_dim),
+        .custom_mask = make_custom_mask(problem_, tensors),
+        .mask_tiles = {}};
   }
 
   Status quantise(const ptx::Launch& launch, const AttentionTensors& tensors,
@@ -260,6 +265,7 @@ class HopperFp8Plan final : public Fp8Plan {
   size_t live_keys_ = 0;
   SchedulePlan schedule_;
   SchedulePlan key_schedule_;
+  MaskTilesPlan mask_tiles_;
   int32_t relays_;
   size_t signals_;
   size_t batons_;

@@ -7,6 +7,7 @@
 #include "core/fp8.h"
 #include "core/schedule.h"
 #include "hopper/block.h"
+#include "hopper/custom_blocks.h"
 #include "hopper/fp8_images.h"
 #include "hopper/fp8_params.h"
 #include "hopper/fp8_relay.h"
@@ -28,7 +29,10 @@ class Fp8Producer {
 
   ATTENTILE_DEVICE void schedule() {
     RelayQueue queue(params_.schedule, params_.relays.count);
-    post_works(queue, kKeys, shared_.work_pipeline, [&](uint32_t slot, const Work& work) {
+    post_works(queue, kKeys, shared_.work_pipeline, [&](uint32_t slot, Work work) {
+      if constexpr (Config::kCustom) {
+        work = params_.mask_tiles.assign(work, params_.schedule.tiling, kKeys);
+      }
       Fp8Work& posted = shared_.works[slot];
       post(work, posted);
       if (work.exists()) cut_to_leg(queue.leg(), queue.relay(), posted);
@@ -54,7 +58,7 @@ class Fp8Producer {
       const Fp8Work& work = wait_for_work();
       if (ptx::any_lane(work.tokens.empty())) return;
       inbox_.release(shared_.work_pipeline);
-      for_each_block(work, [&](int32_t index, int32_t) {
+      for_each_block(work, [&](int32_t index, int32_t, uint32_t) {
         const std::byte* image =
             params_.images.values + (work.key_slot + index) * kImages.value_stride();
         shared_.v_pipeline.wait_empty(kv_at_);
@@ -82,7 +86,9 @@ class Fp8Producer {
 
   // By key, so that a row's bits do not depend on its tile. The first live block has a sum of its
   // own, since a language model's first keys are so heavy that later ones would be cut off.
-  ATTENTILE_DEVICE bool starts_sum(const Fp8Work& work, int32_t index) const {
+  // Under a custom mask, the blocks that are taken count instead.
+  ATTENTILE_DEVICE bool starts_sum(const Fp8Work& work, int32_t index, int32_t taken) const {
+    if (Config::kCustom) return taken == 1 || params_.blocks_in_sum.remainder(taken) == 0;
     return index == work.first_live_block + 1 || params_.blocks_in_sum.remainder(index) == 0;
   }
 
@@ -99,6 +105,11 @@ class Fp8Producer {
     posted.tokens = tile.tokens;
     posted.query_slot = tile.slot;
     posted.common_keys = tiling.band.keys_of_all(sequence, tile.tokens);
+    if constexpr (Config::kCustom) {
+      const int32_t first = posted.first_block = work.blocks.first_key / kKeys;
+      posted.blocks = first < 0 ? Range{} : Range{first, first + work.blocks.count};
+      return;
+    }
 
     Range live{0, sequence.keys};
     if (params_.images.live_keys != nullptr && !live.empty()) {
@@ -139,26 +150,32 @@ class Fp8Producer {
     return shared_.works[inbox_.wait(shared_.work_pipeline)];
   }
 
-  // Calls visit(index, how many came before) on each, at a stage of its own.
+  // Calls visit(index, how many came before, flags) on each, at a stage of its own.
   template <class Visit>
   ATTENTILE_DEVICE void for_each_block(const Fp8Work& work, Visit visit) {
     const Range blocks = work.blocks;
     int32_t index = work.first_block;
+    SeenBlocks<kKeys> seen(index * kKeys);
     ATTENTILE_NO_UNROLL
     for (int32_t taken = 0; taken < blocks.size(); ++taken, kv_at_.advance()) {
-      visit(index, taken);
-      if (++index == blocks.end) index = blocks.begin;
+      if constexpr (Config::kCustom) {
+        const Block block = seen.next(params_.mask_tiles, work);
+        visit(block.first / kKeys, taken, block.flags);
+      } else {
+        visit(index, taken, 0);
+        if (++index == blocks.end) index = blocks.begin;
+      }
     }
   }
 
   ATTENTILE_DEVICE void load_keys(const Fp8Work& work) {
     const int32_t count = work.blocks.size();
     if (count == 0) inbox_.release(shared_.work_pipeline);
-    for_each_block(work, [&](int32_t index, int32_t taken) {
+    for_each_block(work, [&](int32_t index, int32_t taken, uint32_t flags) {
       if (taken == greater(count - kLeadBlocks, 0)) inbox_.release(shared_.work_pipeline);
-      Block block{index * kKeys, 0};
+      Block block{index * kKeys, flags};
       if (taken == count - 1) block.flags |= Block::kLast;
-      if (taken == 0 || index == work.blocks.begin || starts_sum(work, index)) {
+      if (taken == 0 || index == work.blocks.begin || starts_sum(work, index, taken)) {
         block.flags |= Block::kStartsSum;
       }
       if (!work.common_keys.covers({block.first, block.first + kKeys})) {

@@ -41,8 +41,8 @@ struct Fp8Work {
   Range tokens;  // empty: the schedule has ended
   int32_t head;
   int32_t k_head;
-  Range common_keys;    // seen by every row
-  Range blocks;         // their indices; empty if no row sees a key
+  Range common_keys;  // seen by every row
+  Range blocks;       // their indices, or under a custom mask the first and how many; may be empty
   int32_t first_block;  // in the order that they are taken in
   int32_t first_live_block;
   int64_t query_slot;

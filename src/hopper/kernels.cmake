@@ -1,5 +1,6 @@
 # Every instantiation of the attention kernels. Each row is built for BF16 and FP16. The emulator
-# builds the types that the last column names.
+# builds the types that the last column names. A custom row is a plain one that follows a custom
+# mask, with tiles that divide the mask's blocks.
 #
 #              head value rows keys Q      K, V   Q is read  K, V load scores  emulated
 #              size size            stages stages from       by
@@ -15,6 +16,8 @@ forward_kernel(192  128   192  80   1      3      shared     tma       plain   b
 forward_kernel(192  128   128  112  1      2      shared     tma       general bf16)
 forward_kernel(256  256   128  80   1      2      shared     tma       plain   bf16)
 forward_kernel(256  256   128  48   1      3      shared     tma       general bf16 fp16)
+forward_kernel(64   64    128  128  4      4      registers  tma       custom  bf16)
+forward_kernel(128  128   128  128  2      2      shared     tma       custom  bf16)
 forward_kernel(64   64    192  96   2      4      shared     gather    plain   bf16)
 forward_kernel(64   64    128  96   2      4      shared     gather    general bf16 fp16)
 forward_kernel(128  128   192  80   2      3      shared     gather    plain   bf16)
@@ -45,6 +48,12 @@ backward_kernel(256  256   64   64      1      2      KeysAndValues    plain   b
 backward_kernel(256  256   128  32      1      3      Queries          general bf16 fp16)
 backward_kernel(256  256   128  32      1      3      Keys             general bf16 fp16)
 backward_kernel(256  256   128  64      1      2      Values           general bf16 fp16)
+backward_kernel(64   64    128  64      2      4      Queries          custom  bf16)
+backward_kernel(64   64    128  128     2      4      KeysAndValues    custom  bf16)
+backward_kernel(64   64    128  128     2      2      All              custom  bf16)
+backward_kernel(128  128   128  64      2      3      Queries          custom  bf16)
+backward_kernel(128  128   128  64      1      4      KeysAndValues    custom  bf16)
+backward_kernel(128  128   128  64      1      3      All              custom  bf16)
 
 #             kind   width rows keys cache  emulated
 decode_kernel(Decode 64    128  256  same   bf16)
@@ -74,6 +83,9 @@ fp8_kernel(int8 64    128  64   2      4      repaired)
 fp8_kernel(int8 128   128  64   2      3      repaired)
 fp8_kernel(e4m3 64    128  64   2      4      repaired)
 fp8_kernel(e4m3 128   128  64   2      3      repaired)
+fp8_kernel(int8 64    128  128  2      4      custom)
+fp8_kernel(int8 128   128  128  2      3      custom)
+fp8_kernel(int8 256   128  64   1      2      custom)
 
 # A sparse kernel takes this many of a token's heads at once, and is built for the one type named.
 #

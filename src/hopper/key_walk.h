@@ -1,10 +1,11 @@
-// Visits a work's key blocks in order, leaving out those that a key mask or an explicit mask hides
+// Visits a work's key blocks in order, leaving out those that a mask of any kind hides
 // from the whole tile. A whole warp calls each function.
 #pragma once
 
 #include <cstdint>
 
 #include "core/schedule.h"
+#include "hopper/custom_blocks.h"
 #include "hopper/forward_params.h"
 #include "hopper/forward_shared.h"
 #include "ptx/thread.h"
@@ -15,7 +16,12 @@ template <class Config>
 class KeyWalk {
  public:
   ATTENTILE_DEVICE KeyWalk(const ForwardParams& params, const Work& work)
-      : params_(params), work_(work), ahead_{work.blocks.first_key, 0}, left_(work.blocks.count) {
+      : params_(params),
+        work_(work),
+        ahead_{work.blocks.first_key, 0},
+        left_(work.blocks.count),
+        seen_(work.blocks.first_key) {
+    if (is_custom()) ahead_ = seen_.next_inside(params_.mask_tiles, work_);
     if (!seek_visible()) {
       const KeyBlocks none = cover_keys({0, 0}, 0, Config::kKeys);
       ahead_ = {none.first_key, 0};
@@ -37,9 +43,14 @@ class KeyWalk {
   }
 
  private:
+  ATTENTILE_DEVICE bool is_custom() const {
+    return follows_custom_mask<Config>(params_.mask_tiles);
+  }
+
   ATTENTILE_DEVICE void step() {
     ahead_ = {ahead_.first + Config::kKeys, 0};
     --left_;
+    if (is_custom() && left_ > 0) ahead_ = seen_.next_inside(params_.mask_tiles, work_);
   }
 
   ATTENTILE_DEVICE bool seek_visible() {
@@ -54,7 +65,7 @@ class KeyWalk {
     const Range heads{work_.head, work_.head + params_.schedule.tiling.rows.heads.value()};
     const ScoreRegion<Config::kKeys> region{
         work_.sequence, heads, work_.tokens, {ahead_.first, ahead_.first + Config::kKeys}};
-    ahead_.flags = region.inspect(params_.score, params_.mask_summary);
+    ahead_.flags |= region.inspect(params_.score, params_.mask_summary);
     return !ahead_.has(Block::kHidden);
   }
 
@@ -62,6 +73,7 @@ class KeyWalk {
   const Work& work_;
   Block ahead_;
   int32_t left_;
+  SeenBlocks<Config::kKeys> seen_;
 };
 
 }  // namespace attentile::hopper

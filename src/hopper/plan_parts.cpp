@@ -166,4 +166,42 @@ Status MaskSummaryPlan::prepare(const ptx::Launch& launch, const AttentionProble
                                       narrow(problem.mask_tokens), narrow(problem.k_tokens)});
 }
 
+MaskTilesPlan::MaskTilesPlan(const AttentionProblem& problem, const TiledProblem& tiled,
+                             int32_t columns, WorkspaceLayout& workspace) {
+  if (!has_custom_mask(problem)) return;
+  const bool by_keys = shape_.rows_are_keys = tiled.axis == RowAxis::kKeys;
+  const Divisor& rows = tiled.tiling.rows.tokens;
+  shape_.band = Band(problem);
+  shape_.sequence = batched_sequence(0, narrow(problem.q_tokens), narrow(problem.k_tokens));
+  shape_.cell_queries = by_keys ? Divisor(columns) : rows;
+  shape_.cell_keys = by_keys ? rows : Divisor(columns);
+
+  const Sequence own = by_keys ? transposed(shape_.sequence) : shape_.sequence;
+  MaskTiles& tiles = shape_.tiles;
+  tiles.batch = problem.custom_per_sequence != 0 ? narrow(problem.batch) : 1;
+  tiles.heads = problem.custom_per_head != 0 ? narrow(problem.q_heads) : 1;
+  tiles.group = by_keys ? narrow(problem.q_heads / problem.k_heads) : 1;
+  tiles.units = ceil_div(tiles.heads, tiles.group);
+  tiles.tiles = rows.ceil_quotient(own.queries);
+  tiles.blocks = ceil_div(own.keys, columns);
+  tiles.tile_tokens = rows;
+
+  const size_t each_head = wide(tiles.batch) * tiles.tiles;
+  cells_ = workspace.add(each_head * tiles.heads * tiles.blocks);
+  counted_ = workspace.add(each_head * tiles.units * sizeof(CountedTile));
+  ranked_ = workspace.add(each_head * tiles.units * sizeof(CountedTile));
+}
+
+Status MaskTilesPlan::prepare(const ptx::Launch& launch, const CustomMask& mask, void* workspace,
+                              MaskTiles& tiles) const {
+  if (!mask.exists()) return {};
+  MaskTilesParams params = shape_;
+  params.mask = mask;
+  params.tiles.cells = part_of<uint8_t>(workspace, cells_);
+  params.tiles.ranked = part_of<CountedTile>(workspace, ranked_);
+  params.counted = part_of<CountedTile>(workspace, counted_);
+  tiles = params.tiles;
+  return launch_mask_tiles(launch, params);
+}
+
 }  // namespace attentile::hopper

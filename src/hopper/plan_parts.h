@@ -9,6 +9,7 @@
 #include "core/problem.h"
 #include "core/schedule.h"
 #include "core/status.h"
+#include "hopper/mask_tiles.h"
 #include "hopper/prepare.h"
 #include "hopper/tile_choice.h"
 #include "ptx/host_types.h"
@@ -106,6 +107,22 @@ class MaskSummaryPlan {
  private:
   MaskSummary shape_;
   size_t offset_;
+};
+
+// For one kernel, whose blocks have `columns`.
+class MaskTilesPlan {
+ public:
+  MaskTilesPlan(const AttentionProblem& problem, const TiledProblem& tiled, int32_t columns,
+                WorkspaceLayout& workspace);
+
+  Status prepare(const ptx::Launch& launch, const CustomMask& mask, void* workspace,
+                 MaskTiles& tiles) const;
+
+ private:
+  MaskTilesParams shape_{};
+  size_t cells_ = 0;
+  size_t counted_ = 0;
+  size_t ranked_ = 0;
 };
 
 }  // namespace attentile::hopper

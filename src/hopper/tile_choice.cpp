@@ -32,12 +32,17 @@ Tiling make_tiling(const AttentionProblem& problem, const ptx::DeviceInfo& devic
   const auto k_heads = static_cast<int32_t>(problem.k_heads);
   const auto group = static_cast<int32_t>(greater<int64_t>(problem.q_heads / k_heads, 1));
   const bool has_diagonal = problem.causal != 0 || problem.window_left >= 0 ||
-                            problem.window_right >= 0 || problem.chunk > 0;
+                            problem.window_right >= 0 || problem.chunk > 0 ||
+                            has_custom_mask(problem);
   const int64_t section_tokens =
       device.l2_bytes / kSectionsInL2 / (2 * (problem.head_dim + problem.value_dim));
 
   if (axis == RowAxis::kQueries) {
-    const RowTiling rows = choose_row_tiling(tile_rows, group, sequence.queries, has_diagonal);
+    // Heads with masks of their own see different blocks, and odd groups would split a mask's.
+    const bool packs =
+        !has_custom_mask(problem) || (problem.custom_per_head == 0 && problem.mask_block_size == 0);
+    const RowTiling rows =
+        choose_row_tiling(tile_rows, packs ? group : 1, sequence.queries, has_diagonal);
     return {.rows = rows,
             .units_per_sequence = Divisor(k_heads * group / rows.heads.value()),
             .units_per_k_head = Divisor(group / rows.heads.value()),
@@ -126,6 +131,7 @@ bool needs_general_kernel(const AttentionProblem& problem) {
 }
 
 bool can_serve(const TileShape& shape, const AttentionProblem& problem) {
+  if (shape.custom != has_custom_mask(problem) && (shape.custom || !shape.general)) return false;
   return shape.dtype == problem.dtype && shape.head_dim >= problem.head_dim &&
          shape.value_dim >= problem.value_dim && (shape.general || !needs_general_kernel(problem));
 }
@@ -185,6 +191,14 @@ Status no_kernel_for(const AttentionProblem& problem) {
 Status check_work_count(const TiledProblem& tiled) {
   if (tiled.works < kTokenLimit) return {};
   return unsupported("the problem has %" PRId64 " tiles; one call takes under 2^30", tiled.works);
+}
+
+Status check_mask_cells(const AttentionProblem& problem) {
+  const auto real = [](int64_t count) { return static_cast<double>(count); };
+  const double rows = real(problem.q_heads) * real(problem.q_tokens);
+  const double scores = real(problem.batch) * rows * real(problem.k_tokens);
+  if (!has_custom_mask(problem) || (scores < 0x1p56 && rows < 0x1p34)) return {};
+  return unsupported("the problem has %.3g scores, too many for a custom mask; split it", scores);
 }
 
 }  // namespace attentile::hopper

@@ -24,6 +24,7 @@ struct TileShape {
   int rows;
   int columns;
   bool general;  // applies every score option and dropout; the others only scale and apply the band
+  bool custom = false;  // only for problems with a custom mask, which general kernels take too
 };
 
 struct TiledProblem {
@@ -41,7 +42,8 @@ inline bool has_device_lengths(const AttentionProblem& problem) {
 }
 
 inline bool may_skip_blocks(const AttentionProblem& problem) {
-  return problem.mask_dtype != ATTENTILE_DTYPE_NONE || has_input(problem, ATTENTILE_INPUT_KEY_MASK);
+  return problem.mask_dtype != ATTENTILE_DTYPE_NONE || has_custom_mask(problem) ||
+         has_input(problem, ATTENTILE_INPUT_KEY_MASK);
 }
 
 bool needs_general_kernel(const AttentionProblem& problem);
@@ -58,6 +60,7 @@ bool is_allowed_by_pin(std::string_view name);
 
 Status no_kernel_for(const AttentionProblem& problem);
 Status check_work_count(const TiledProblem& tiled);
+Status check_mask_cells(const AttentionProblem& problem);
 
 template <class Kernel>
 struct Choice : TiledProblem {
@@ -83,6 +86,7 @@ Status choose_kernel(std::span<const Kernel* const> kernels, Admit admit, RowAxi
       best_rank = rank;
     }
   }
+  ATTENTILE_TRY(check_mask_cells(problem));
   return choice.kernel != nullptr ? check_work_count(choice) : no_kernel_for(problem);
 }
 

@@ -18,6 +18,8 @@ struct TileConfig {
   static constexpr int kRows = Row::kShape.tile.rows;
   static constexpr int kColumns = Row::kShape.tile.columns;
   static constexpr bool kGeneral = Row::kShape.tile.general;
+  static constexpr bool kCustom = Row::kShape.tile.custom;
+  static constexpr bool kMayBeCustom = kCustom || kGeneral;
 
   static constexpr int kConsumers = greater(kRows / tile::kWarpgroupRows, 2);  // 64 rows are shared
   static constexpr int kConsumerWarps = 4 * kConsumers;

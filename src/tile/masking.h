@@ -48,6 +48,12 @@ class ElementMask {
     }
   }
 
+  // Also hides the slots whose bits are clear.
+  ATTENTILE_DEVICE void keep_only(int row, uint32_t slots) {
+    static_assert(kWords == 1);
+    kept_[row][0] &= slots;
+  }
+
   // Hides, from both rows, the columns for which hides(column) holds. A loop, for rare use.
   template <class Hides>
   ATTENTILE_DEVICE void hide_columns(Hides hides) {

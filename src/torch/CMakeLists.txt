@@ -11,10 +11,10 @@ if(NOT EXISTS "${torch_dir}/include/torch/csrc/stable/c/shim.h")
 endif()
 
 add_library(attentile_torch SHARED
-  append.cpp arguments.cpp backward.cpp call.cpp checks.cpp compress.cpp cuda_driver.cpp decode.cpp
-  forward.cpp indexer.cpp indexer_loss.cpp inputs.cpp merge.cpp nsa.cpp nsa_compress.cpp
-  operand.cpp ops.cpp plan.cpp preparation.cpp runtime.cpp sparse.cpp sparse_call.cpp tensor.cpp
-  two_segment.cpp v4_attention.cpp)
+  append.cpp arguments.cpp backward.cpp call.cpp checks.cpp compress.cpp cuda_driver.cpp
+  custom_mask.cpp decode.cpp forward.cpp indexer.cpp indexer_loss.cpp inputs.cpp merge.cpp nsa.cpp
+  nsa_compress.cpp operand.cpp ops.cpp plan.cpp preparation.cpp runtime.cpp sparse.cpp
+  sparse_call.cpp tensor.cpp two_segment.cpp v4_attention.cpp)
 target_compile_definitions(attentile_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 target_include_directories(attentile_torch SYSTEM PRIVATE ${torch_dir}/include)
 # Linked by name, which adds no run-time path: `import torch` has loaded it already.

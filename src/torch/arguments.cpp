@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "checks.h"
+#include "custom_mask.h"
 #include "errors.h"
 
 namespace attentile::binding {
@@ -330,6 +331,7 @@ Problem describe_problem(const AttentionArguments& arguments) {
   describe_optional_inputs(arguments, problem);
   describe_serving_inputs(arguments, problem);
   if (arguments.mask) describe_mask(arguments, *arguments.mask, problem);
+  describe_custom_mask(arguments, problem);
   describe_options(arguments, problem);
   return problem;
 }

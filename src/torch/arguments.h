@@ -26,6 +26,7 @@ struct AttentionOptions {
   bool deterministic = false;
   std::optional<Tensor> sinks, alibi_slopes, key_mask, key_bias, mask;
   std::optional<Tensor> cu_seqlens_q, cu_seqlens_k, seqlens_q, seqlens_k;
+  std::optional<Tensor> key_ranges, block_mask, block_patterns;
   std::optional<Tensor> seed;  // of dropout
   std::optional<Tensor> page_table, tree_mask, k_scale, v_scale, q_latent, schedule;
   std::optional<double> k_scale_value, v_scale_value;  // a scale that was given as a number

@@ -22,6 +22,7 @@ inline constexpr const char* kAttentionParameters =
     "Tensor? sinks=None, Tensor? alibi_slopes=None, Tensor? key_mask=None, "
     "Tensor? key_bias=None, Tensor? mask=None, Tensor? cu_seqlens_q=None, "
     "Tensor? cu_seqlens_k=None, Tensor? seqlens_q=None, Tensor? seqlens_k=None, "
+    "Tensor? key_ranges=None, Tensor? block_mask=None, Tensor? block_patterns=None, "
     "Tensor? seed=None, Tensor? page_table=None, Tensor? tree_mask=None, Tensor? k_scale=None, "
     "Tensor? v_scale=None, Tensor? q_latent=None, Tensor? schedule=None, "
     "float? k_scale_value=None, float? v_scale_value=None, SymInt? latent_dim=None, "
@@ -71,6 +72,9 @@ class AttentionReader : public StackReader {
             .cu_seqlens_k = take<Optional>(),
             .seqlens_q = take<Optional>(),
             .seqlens_k = take<Optional>(),
+            .key_ranges = take<Optional>(),
+            .block_mask = take<Optional>(),
+            .block_patterns = take<Optional>(),
             .seed = take<Optional>(),
             .page_table = take<Optional>(),
             .tree_mask = take<Optional>(),

@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "custom_mask.h"
 #include "errors.h"
 #include "runtime.h"
 
@@ -75,6 +76,7 @@ RunScope::RunScope(const Call& call) : RunScope(call.planned()) {
   add_rows(call);
   add_optional_inputs(call.arguments(), call.problem());
   add_serving_inputs(call.arguments());
+  add_custom_mask(call.arguments(), *this, tensors_);
 }
 
 void* RunScope::allocate_workspace(size_t bytes) {

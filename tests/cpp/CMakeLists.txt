@@ -9,10 +9,11 @@ set_target_properties(api_test PROPERTIES C_STANDARD 99 C_STANDARD_REQUIRED ON C
 set_source_files_properties(c99_caller.c PROPERTIES COMPILE_OPTIONS -pedantic-errors)
 
 attentile_add_test(backend_test SHARDS 7
-  backend_test.cpp backward_test.cpp compress_test.cpp cpu_test.cpp elementwise_test.cpp
-  fp8_attention_test.cpp fp8_types_test.cpp indexer_loss_test.cpp indexer_test.cpp nsa_test.cpp
-  preparation_test.cpp random_mix.cpp reference.cpp serving_call.cpp serving_test.cpp
-  sparse_backward_test.cpp sparse_test.cpp two_segment_test.cpp v4_attention_test.cpp)
+  backend_test.cpp backward_test.cpp compress_test.cpp cpu_test.cpp custom_mask_test.cpp
+  elementwise_test.cpp fp8_attention_test.cpp fp8_types_test.cpp indexer_loss_test.cpp
+  indexer_test.cpp nsa_test.cpp preparation_test.cpp random_mix.cpp reference.cpp serving_call.cpp
+  serving_test.cpp sparse_backward_test.cpp sparse_test.cpp two_segment_test.cpp
+  v4_attention_test.cpp)
 
 # These tests take far longer to compile than to run.
 foreach(test api_test backend_test core_test)

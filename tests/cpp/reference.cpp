@@ -297,6 +297,10 @@ class ReferenceGradients {
 
 testing::AssertionResult matches_reference(Backward& backward) {
   backward.run();
+  return results_match_reference(backward);
+}
+
+testing::AssertionResult results_match_reference(Backward& backward) {
   const ReferenceGradients expected(backward);
   for (const auto& [name, tensor, sums] :
        {std::tuple{"d_q", &backward.d_q, &expected.d_q},

@@ -241,6 +241,7 @@ double relative_error(const Call& call);
 
 // Likewise for every element of every gradient, after a forward run that the caller has made.
 testing::AssertionResult matches_reference(Backward& backward);
+testing::AssertionResult results_match_reference(Backward& backward);
 
 inline testing::AssertionResult failed_with(attentile_status status, attentile_status expected,
                                             const std::string& part) {

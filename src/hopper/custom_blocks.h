@@ -1,0 +1,121 @@
+// How a kernel follows a custom mask: its loaders find the blocks that a work sees, and its
+// consumers mask the partial ones. A whole warp calls each function.
+#pragma once
+
+#include <cstdint>
+
+#include "core/custom_mask.h"
+#include "core/rows.h"
+#include "hopper/block.h"
+#include "hopper/mask_tiles.h"
+#include "ptx/thread.h"
+#include "tile/masking.h"
+#include "tile/registers.h"
+#include "tile/scan.h"
+
+namespace attentile::hopper {
+
+template <class Config>
+ATTENTILE_DEVICE bool follows_custom_mask(const MaskTiles& tiles) {
+  return Config::kCustom || (Config::kMayBeCustom && tiles.cells != nullptr);
+}
+
+// Goes through 32 blocks for each head of the work's group, then through the next 32.
+template <int kColumns>
+class SeenBlocks {
+ public:
+  // A work that sees nothing has one block, below column 0.
+  ATTENTILE_DEVICE explicit SeenBlocks(int32_t first_column)
+      : first_(first_column / kColumns), left_(first_column < 0 ? 1 : 0) {}
+
+  // The work must have one left. The last block may pass the sequence's end.
+  template <class AnyWork>
+  ATTENTILE_DEVICE Block next(const MaskTiles& tiles, const AnyWork& work) {
+    while (left_ == 0) {
+      if (++member_ == tiles.group) {
+        member_ = 0;
+        first_ += tile::kWarpThreads;
+      }
+      const uint8_t* cells = tiles.row(work.sequence.batch, work.head, member_,
+                                       tiles.tile_tokens.quotient(work.tokens.begin));
+      const int32_t own = first_ + ptx::lane_index();
+      const uint8_t cell = own < tiles.blocks ? cells[own] : MaskTiles::kHidden;
+      left_ = ptx::ballot(cell != MaskTiles::kHidden);
+      partial_ = ptx::ballot(cell == MaskTiles::kPartial);
+    }
+    const int lane = tile::lowest_bit(left_);
+    left_ &= left_ - 1;
+    return {(first_ + lane) * kColumns, (partial_ >> lane & 1U) != 0 ? kMasked : 0};
+  }
+
+  // A block that would pass the end, where memory may be dead, starts early instead.
+  ATTENTILE_DEVICE Block next_inside(const MaskTiles& tiles, const Work& work) {
+    const Block block = next(tiles, work);
+    const int32_t latest = work.sequence.keys - kColumns;
+    return block.first > latest ? Block{latest, kMasked} : block;
+  }
+
+  // Of the latest block.
+  ATTENTILE_DEVICE int32_t member() const { return greater(member_, 0); }
+
+ private:
+  static constexpr uint32_t kMasked = Block::kPartial | Block::kCustom;
+
+  int32_t first_;
+  int32_t member_ = -1;
+  uint32_t left_;
+  uint32_t partial_ = 0;
+};
+
+// A block that starts early leaves the columns before this to its neighbour.
+template <int kColumns>
+ATTENTILE_DEVICE int32_t first_own_column(int32_t first) {
+  return round_up(first, kColumns);
+}
+
+// For rows of queries. Each lane of a quad reads 32 of the keys.
+template <int kColumns>
+ATTENTILE_DEVICE void keep_custom_keys(tile::ElementMask<kColumns>& mask, const CustomMask& custom,
+                                       int32_t batch, const RowIndex (&rows)[tile::kThreadRows],
+                                       int32_t first_key) {
+  const int32_t own = first_key + 32 * tile::lane_in_quad();
+  const uint32_t owned = bits_within({first_own_column<kColumns>(first_key), kTokenLimit}, own);
+  ATTENTILE_UNROLL
+  for (int row = 0; row < tile::kThreadRows; ++row) {
+    const uint32_t seen = owned & custom.bits({batch, rows[row].head}, rows[row].token, own);
+    uint32_t slots = 0;
+    ATTENTILE_UNROLL
+    for (int word = 0; word < ceil_div(kColumns, 32); ++word) {
+      const uint32_t columns = ptx::shuffle(seen, (ptx::lane_index() & ~3) + word);
+      // The product gathers the two low bits of each byte in the top one.
+      slots |= (columns >> tile::first_column() & 0x03030303U) * 0x01041040U >> 24U << 8 * word;
+    }
+    mask.keep_only(row, slots);
+  }
+}
+
+// For rows of keys, of which the warp's 16 start at `first_key`. Each lane reads one query's bits.
+template <int kColumns>
+ATTENTILE_DEVICE void keep_custom_queries(tile::ElementMask<kColumns>& mask,
+                                          const CustomMask& custom, MaskPlane plane,
+                                          int32_t first_key, int32_t first_query) {
+  uint32_t slots[tile::kThreadRows] = {};
+  ATTENTILE_NO_UNROLL
+  for (int word = 0; word < ceil_div(kColumns, 32); ++word) {
+    const int32_t query = first_query + lesser(32 * word + ptx::lane_index(), kColumns - 1);
+    const uint32_t seen =
+        query >= first_own_column<kColumns>(first_query) ? custom.bits(plane, query, first_key) : 0;
+    uint32_t both = 0;  // a byte for each row
+    ATTENTILE_UNROLL
+    for (int slot = 0; slot < 8; ++slot) {
+      const uint32_t keys = ptx::shuffle(seen, tile::first_column() + tile::slot_offset(slot));
+      both |= (keys >> ptx::lane_index() / 4 & 0x101U) << slot;
+    }
+    slots[0] |= (both & 0xFFU) << 8 * word;
+    slots[1] |= both >> 8U << 8 * word;
+  }
+  mask.keep_only(0, slots[0]);
+  mask.keep_only(1, slots[1]);
+}
+
+}  // namespace attentile::hopper
