@@ -10,12 +10,13 @@ import torch
 
 import attentile
 from attentile._bench import ceilings, contenders, fp8_contenders, runner, timing
-from attentile._bench.catalogue import Unimplemented, all_rows, select_rows
+from attentile._bench.catalogue import all_rows, select_rows
 from attentile._bench.checks import check_decode, check_fp8_output, check_gradients, check_output
 from attentile._bench.decode_contenders import DECODE_PEERS, OUR_DECODE_CONTENDERS
 from attentile._bench.fp8_contenders import FP8_PEERS
 from attentile._bench.fp8_parts import VARIANTS, Measurements
 from attentile._bench.inputs import make_input_sets, page_table, prequantised
+from attentile._bench.masks import BlockSparse
 from attentile._bench.results import Result, load, save
 from attentile._bench.runner import run_workload
 from attentile._bench.targets import add_target
@@ -56,7 +57,7 @@ def test_rows_are_selected_by_id_and_glob():
         ("gpt2-1k", Workload),
         ("window-128-gptoss", Workload),
         ("window-128-gptoss/backward", Workload),
-        ("video-sparse-32k", Unimplemented),
+        ("video-sparse-32k", BlockSparse),
         ("decode-1x1k", DecodeWorkload),
         ("decode-1x1k/host", DecodeWorkload),
     ]
@@ -188,11 +189,12 @@ def test_backward_rows_show_memory_and_ignore_deterministic_peers(tmp_path, caps
 
 
 @needs_cpu_backend
-def test_command_saves_and_redraws(tmp_path, capsys):
+def test_command_saves_and_redraws(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     saved, chart = tmp_path / "run.json", tmp_path / "run.png"
     rows = "cpu-prefill-256,video-sparse-32k"
     assert main(["bench", "--rows", rows, "--rounds", "1", "--json", str(saved)]) == 0
-    assert "not run: 1 as attentile lacks the operator." in capsys.readouterr().out
+    assert "not run: 1 as there is no GPU." in capsys.readouterr().out
     (row,) = json.loads(saved.read_text())
     assert (row["id"], set(row["us"])) == ("cpu-prefill-256", {"attentile", "sdpa"})
 

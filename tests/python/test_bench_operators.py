@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+import attentile
 from attentile import mla
 from attentile._bench import indexer, sparse_rows, v4_decode
 from attentile._bench.catalogue import all_rows, select_rows
@@ -181,6 +182,15 @@ def test_a_row_without_a_peer_is_set_against_its_rate(
 
 
 @needs_cpu_backend
+def test_mask_rows_fail_without_their_masks(short_turns, monkeypatch):
+    rows = select_rows(["cpu-block-sparse*", "cpu-prefix-lm*"])
+    assert all(set(run_operator(row, ["flex"], 1).us) == OURS for row in rows)
+    attention = attentile.attention
+    monkeypatch.setattr(attentile, "attention", lambda *tensors, **_: attention(*tensors))
+    assert all("errs by" in run_operator(row, (), 1).failures["attentile"] for row in rows)
+
+
+@needs_cpu_backend
 def test_nsa_rows_run_beside_our_dense_attention(short_turns, monkeypatch):
     rows = select_rows(["cpu-nsa*"])
     for row in rows:
@@ -193,9 +203,15 @@ def test_nsa_rows_run_beside_our_dense_attention(short_turns, monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "tflop_per_s", "target"),
-    [("nsa-compression-64k", 358, 1.35), ("nsa-16k/backward", 105, 1.3), ("nsa-64k", 71, 1.8)],
+    [
+        ("nsa-compression-64k", 358, 1.35),
+        ("nsa-16k/backward", 105, 1.3),
+        ("nsa-64k", 71, 1.8),
+        ("video-sparse-32k", 387, 1.25),
+        ("prefix-lm-documents/backward", 309, 1.3),
+    ],
 )
-def test_nsa_rows_have_times_recorded_on_an_h100(name, tflop_per_s, target):
+def test_some_rows_have_times_recorded_on_an_h100(name, tflop_per_s, target):
     us = result_of(name, {}, "NVIDIA H100 80GB HBM3").best_peer_us
     result = result_of(name, {"attentile": us}, "NVIDIA H100 80GB HBM3")
     assert (result.tflop_per_s("attentile"), result.target) == (

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
 from importlib.resources import files
@@ -11,6 +11,7 @@ from typing import Any
 from attentile._bench.compress import Compress
 from attentile._bench.indexer import IndexerDecode, IndexerPrefill
 from attentile._bench.indexer_loss import IndexerLoss
+from attentile._bench.masks import BlockSparse, PrefixLm
 from attentile._bench.nsa import Nsa, NsaCompression, NsaDecode
 from attentile._bench.operator_rows import OperatorRow
 from attentile._bench.prepare_query import PrepareQuery
@@ -40,22 +41,14 @@ _OPERATORS: dict[str, Callable[..., OperatorRow]] = {
     "sparse_backward": SparseBackward,
     "sparse_decode": SparseDecode,
     "v4_decode": V4Decode,
+    "block_sparse": BlockSparse,
+    "prefix_lm": PrefixLm,
     "nsa_compression": NsaCompression,
     "nsa": Nsa,
     "nsa_decode": NsaDecode,
 }
 
-
-@dataclass(frozen=True)
-class Unimplemented:
-    """A row whose operator the library does not have yet."""
-
-    id: str
-    device: str
-
-
-Implemented = AnyWorkload | OperatorRow
-Row = Implemented | Unimplemented
+Row = AnyWorkload | OperatorRow
 
 
 def all_rows() -> list[Row]:
@@ -72,7 +65,7 @@ def select_rows(patterns: Sequence[str]) -> list[Row]:
     rows = all_rows()
     for pattern in patterns:
         if not any(fnmatchcase(row.id, pattern) for row in rows):
-            known = ", ".join(row.id for row in rows if not isinstance(row, Unimplemented))
+            known = ", ".join(row.id for row in rows)
             raise ValueError(f"--rows got {pattern!r}, which matches no row; it takes {known}")
     return [row for row in rows if any(fnmatchcase(row.id, pattern) for pattern in patterns)]
 
@@ -85,7 +78,7 @@ def _parse(entry: dict[str, Any], device: str) -> Iterator[Row]:
         if entry.get("backward"):
             yield make(id=entry["id"] + BACKWARD_SUFFIX, backward=True)
         return
-    row: AnyWorkload | Unimplemented
+    row: AnyWorkload
     if entry["op"] in ("dense", "varlen", "fp8"):
         packed = entry["op"] == "varlen"
         row = Workload(
@@ -101,16 +94,13 @@ def _parse(entry: dict[str, Any], device: str) -> Iterator[Row]:
             visible_keys=entry.get("window"),
             fp8=entry["op"] == "fp8",
         )
-    elif entry["op"] in ("decode", "mla_decode"):
-        row = _parse_decode(entry, device)
     else:
-        row = Unimplemented(entry["id"], device)
+        row = _parse_decode(entry, device)
     yield row
     if isinstance(row, DecodeWorkload) and entry.get("host"):
         yield replace(row, id=row.id + HOST_SUFFIX, host=True)
-    if entry.get("backward"):
-        row = replace(row, id=row.id + BACKWARD_SUFFIX)
-        yield replace(row, backward=True) if isinstance(row, Workload) else row
+    if isinstance(row, Workload) and entry.get("backward"):
+        yield replace(row, id=row.id + BACKWARD_SUFFIX, backward=True)
 
 
 def _parse_decode(entry: dict[str, Any], device: str) -> DecodeWorkload:

@@ -1,8 +1,7 @@
 """The rows of Native Sparse Attention: its compression branch, the whole, and a decoding step."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -15,110 +14,15 @@ from torch.nn.functional import scaled_dot_product_attention
 import attentile
 from attentile import nsa
 from attentile._bench.contenders import gpu_package
-from attentile._bench.operator_rows import Call, Peer, normal, shuffled_pages, spread
+from attentile._bench.operator_rows import Call, Peer, normal, shuffled_pages
 from attentile._bench.results import OURS
+from attentile._bench.training_rows import Forward, Inputs, TrainingRow, flex
 from attentile._nsa.pooling import entry_count
 from attentile._reference import nsa as reference
 
-_CHECKED_TOKENS = 4
 _PAGE_TOKENS = 64
 _DENSE = "attentile-dense"
 _CUDNN_DENSE = "cudnn-dense"
-
-Forward = Callable[..., Tensor]
-
-
-@dataclass
-class Inputs:
-    tensors: Sequence[Tensor]  # q, k and v, and then any gates
-    d_out: Tensor
-    # A backward row's forward passes run once, and their graphs are kept.
-    outputs: dict[Forward, Tensor] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, kw_only=True)
-class _TrainingRow(ABC):
-    id: str
-    s: int
-    hq: int
-    hk: int
-    d: int
-    device: str
-    dv: int | None = None
-    b: int = 1
-    backward: bool = False
-    family: str = "nsa"
-
-    fp8 = False
-
-    @property
-    def flops(self) -> int:
-        forward = 2 * self.b * self.hq * self._visible_pairs * (self.d + self._value_dim)
-        return forward * 5 // 2 if self.backward else forward
-
-    @property
-    def input_bytes(self) -> int:
-        key_elements = self._keys * self.hk * (self.d + self._value_dim)
-        return 2 * self.b * (self.s * self.hq * self.d + key_elements)
-
-    @property
-    def traffic_bytes(self) -> int:
-        forward = self.input_bytes + 2 * self.b * self.s * self.hq * self._value_dim
-        return 2 * forward if self.backward else forward
-
-    def make_inputs(self, generator: torch.Generator) -> Inputs:
-        tensors = [normal(generator, self.b, *shape) for shape in self._shapes]
-        d_out = normal(generator, self.b, self.s if self.backward else 0, self.hq, self._value_dim)
-        return Inputs([x.requires_grad_(self.backward) for x in tensors], d_out)
-
-    def check(self, name: str, inputs: Inputs, result: Any) -> None:
-        """Of the gradients it checks those of the sampled queries."""
-        tokens = torch.tensor(spread(self.s, _CHECKED_TOKENS), device=self.device)
-        q, k, v, *gates = (x.detach() for x in inputs.tensors)
-        sampled = [q[:, tokens], k, v, *(x[:, tokens] for x in gates)]
-        d_out = inputs.d_out[:, tokens] if self.backward else None
-        compute = reference.with_gradients(self._reference(name, inputs, tokens), sampled, d_out)
-        if self.backward:
-            out = next(reversed(inputs.outputs.values()))
-            results = [out[:, tokens], result[0][:, tokens]]
-        else:
-            results = [result[:, tokens]]
-        reference.assert_like_plain(results, lambda dtype: compute(dtype)[:2], q.dtype)
-
-    @property
-    def _value_dim(self) -> int:
-        return self.dv or self.d
-
-    @property
-    def _shapes(self) -> list[tuple[int, ...]]:
-        keys = (self._keys, self.hk)
-        return [(self.s, self.hq, self.d), (*keys, self.d), (*keys, self._value_dim)]
-
-    @property
-    @abstractmethod
-    def _keys(self) -> int: ...
-
-    @property
-    @abstractmethod
-    def _visible_pairs(self) -> int: ...
-
-    @abstractmethod
-    def _reference(self, name: str, inputs: Inputs, tokens: Tensor) -> Forward: ...
-
-    def _timed(self, forward: Forward) -> Call:
-        if not self.backward:
-            return lambda inputs: forward(*inputs.tensors)
-
-        @torch.enable_grad()
-        def differentiate(inputs: Inputs) -> Sequence[Tensor]:
-            if forward not in inputs.outputs:
-                inputs.outputs[forward] = forward(*inputs.tensors)
-            return torch.autograd.grad(
-                inputs.outputs[forward], inputs.tensors, inputs.d_out, retain_graph=True,
-                allow_unused=True,
-            )  # fmt: skip
-
-        return differentiate
 
 
 def _sum_of_counts(tokens: int, count: Callable[[Tensor], Tensor]) -> int:
@@ -127,7 +31,7 @@ def _sum_of_counts(tokens: int, count: Callable[[Tensor], Tensor]) -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class NsaCompression(_TrainingRow):
+class NsaCompression(TrainingRow):
     ratio: int
 
     def contenders(self) -> dict[str, Call]:
@@ -152,23 +56,8 @@ class NsaCompression(_TrainingRow):
     def _flex(self) -> Call | None:
         if self.device != "cuda":
             return None
-        from torch._functorch import config
-        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-
         ratio = self.ratio
-        mask = create_block_mask(
-            lambda _batch, _head, query, key: (key + 1) * ratio - 1 <= query,
-            None, None, self.s, self._keys, device="cuda",
-        )  # fmt: skip
-        compiled: Any = torch.compile(flex_attention, dynamic=False)
-
-        def attend(*tensors: Tensor) -> Tensor:
-            # A backward pass that may overwrite its saved tensors could not be repeated.
-            with config.patch(donated_buffer=False):
-                heads_first = (x.transpose(1, 2) for x in tensors)
-                out: Tensor = compiled(*heads_first, block_mask=mask, enable_gqa=True)
-            return out.transpose(1, 2)
-
+        attend = flex(lambda _b, _h, query, key: (key + 1) * ratio - 1 <= query, self.s, self._keys)
         return self._timed(attend)
 
 
@@ -212,7 +101,7 @@ class _Sized:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Nsa(_Sized, _TrainingRow):
+class Nsa(_Sized, TrainingRow):
     """With mean pooling, and one K and V for all branches."""
 
     def contenders(self) -> dict[str, Call]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 BACKWARD_SUFFIX = "/backward"
 HOST_SUFFIX = "/host"
-OPERATOR_FAMILIES = ("v32", "v4", "nsa")
+OPERATOR_FAMILIES = ("masks", "v32", "v4", "nsa")
 FAMILIES = ("forward", "backward", "decode", "fp8", *OPERATOR_FAMILIES)
 
 

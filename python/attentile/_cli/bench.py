@@ -10,7 +10,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from attentile._bench.catalogue import Implemented, Row, Unimplemented, all_rows, select_rows
+from attentile._bench.catalogue import Row, all_rows, select_rows
 from attentile._bench.ceilings import Ceilings, measure_ceilings
 from attentile._bench.contenders import PEERS, Contender
 from attentile._bench.decode_contenders import DECODE_PEERS
@@ -31,7 +31,7 @@ _PEERS: dict[str, Mapping[str, Contender[Any]]] = {
 }
 _PEER_NAMES = sorted(
     {name for peers in _PEERS.values() for name in peers}.union(
-        *(row.peers() for row in all_rows() if not isinstance(row, AnyWorkload | Unimplemented))
+        *(row.peers() for row in all_rows() if not isinstance(row, AnyWorkload))
     )
 )
 
@@ -69,7 +69,7 @@ def run(arguments: Namespace, console: Console) -> int:
         arguments.usage_error(str(error))
 
     if family := arguments.family:
-        rows = [row for row in rows if not isinstance(row, Unimplemented) and row.family == family]
+        rows = [row for row in rows if row.family == family]
         results = [result for result in results if result.family == family]
     if not arguments.from_json:
         results = _measure(_runnable(rows, console), peers, arguments, console)
@@ -91,7 +91,7 @@ def run(arguments: Namespace, console: Console) -> int:
 
 
 def _measure(
-    workloads: Sequence[Implemented],
+    workloads: Sequence[Row],
     peers: Sequence[str],
     arguments: Namespace,
     console: Console,
@@ -122,7 +122,7 @@ def _measure(
     return results
 
 
-def _ceiling_kind(row: Implemented) -> tuple[str, bool]:
+def _ceiling_kind(row: Row) -> tuple[str, bool]:
     """The device, and whether its product is in FP8, which a CPU only imitates."""
     fp8 = row.family == "fp8" if isinstance(row, AnyWorkload) else row.fp8
     return row.device, fp8 and row.device == "cuda"
@@ -136,9 +136,7 @@ def _ceilings(device: str, fp8: bool, rounds: int, console: Console) -> Ceilings
         return None
 
 
-def _run_row(
-    row: Implemented, names: Sequence[str], rounds: int, on_step: Callable[[str], None]
-) -> Result:
+def _run_row(row: Row, names: Sequence[str], rounds: int, on_step: Callable[[str], None]) -> Result:
     if not isinstance(row, AnyWorkload):
         return run_operator(row, names, rounds, on_step)
     peers = {name: _PEERS[row.family][name] for name in names if name in _PEERS[row.family]}
@@ -153,16 +151,10 @@ def _log(result: Result, console: Console) -> None:
         console.print(f"{result.id}: {name} failed. {reason}", style="red", markup=False)
 
 
-def _runnable(rows: Sequence[Row], console: Console) -> list[Implemented]:
-    """The rows that can run here. The others are counted, with the reason."""
-    workloads = [row for row in rows if not isinstance(row, Unimplemented)]
-    runnable = [row for row in workloads if row.device == "cpu" or torch.cuda.is_available()]
-    left_out = {
-        "attentile lacks the operator": len(rows) - len(workloads),
-        "there is no GPU": len(workloads) - len(runnable),
-    }
-    if counts := [f"{count} as {reason}" for reason, count in left_out.items() if count]:
-        console.print(f"Rows not run: {', '.join(counts)}.", style="dim")
+def _runnable(rows: Sequence[Row], console: Console) -> list[Row]:
+    runnable = [row for row in rows if row.device == "cpu" or torch.cuda.is_available()]
+    if left_out := len(rows) - len(runnable):
+        console.print(f"Rows not run: {left_out} as there is no GPU.", style="dim")
     return runnable
 
 
