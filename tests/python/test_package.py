@@ -18,7 +18,7 @@ from harness import BACKEND, DEVICE, batched, lengths
 def test_public_names():
     names = {"attention", "check_errors", "explain", "is_supported", "__version__"}
     names |= {"append_kv", "fp8_attention", "merge_states", "mla", "schedule", "workspace_bytes"}
-    names |= {"indexer", "nsa", "topk", "v4"}
+    names |= {"indexer", "masks", "nsa", "topk", "v4"}
     assert set(attentile.__all__) == names
     assert all(hasattr(attentile, name) for name in names)
 
