@@ -35,10 +35,11 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from attentile import compat as compat
     from attentile import integrations as integrations
+    from attentile import parallel as parallel
 else:
 
     def __getattr__(name: str) -> _types.ModuleType:
         """Imports a subpackage when it is first used."""
-        if name in ("compat", "integrations"):
+        if name in ("compat", "integrations", "parallel"):
             return _importlib.import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Attention across the ranks of a process group."""
