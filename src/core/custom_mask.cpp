@@ -13,7 +13,7 @@ const char* foreign_option(const AttentionProblem& problem) {
   if (packed_q(problem) || packed_k(problem)) return "cu_seqlens; give the documents as ranges";
   if (is_paged(problem)) return "page_table";
   if (has_input(problem, ATTENTILE_INPUT_SEQLENS_Q | ATTENTILE_INPUT_SEQLENS_K)) {
-    return "seqlens; hide the padding by the mask itself, or by key_mask";
+    return "seqlens; hide the padding by key_mask";
   }
   if (has_fp8_cache(problem)) return "fp8 inputs; fp8_attention takes 16-bit ones with a mask";
   if (has_input(problem, ATTENTILE_INPUT_TREE_MASK)) return "tree_mask";

@@ -124,8 +124,10 @@ def both_kinds(planes, queries, keys):
 
 @every_dtype
 @every_tuned_size
-def test_both_kinds_at_once(sizes, dtype):
-    check(*batched(1, 200, 333, (2, 1), sizes, dtype), both_kinds((1, 2), 200, 333))
+@both_modes
+def test_both_kinds_at_once(sizes, dtype, deterministic):
+    custom = both_kinds((1, 2), 140, 850)
+    check(*batched(1, 140, 850, (2, 1), sizes, dtype), custom, deterministic=deterministic)
 
 
 @pytest.mark.memcheck

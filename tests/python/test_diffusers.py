@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import pickle
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from attentile.integrations.diffusers import restore_processors, set_processors
 from harness import DEVICE, assert_same, coin, compiled, randn
 
 diffusers = pytest.importorskip("diffusers")
+processors = pytest.importorskip("diffusers.models.attention_processor")
 
 TOKENS = 144
 SHAPE = {"num_attention_heads": 2, "attention_head_dim": 64, "num_layers": 1}
@@ -206,12 +208,12 @@ def test_parts_have_their_own_settings_and_are_restored():
 
 
 def common_layer(processor=None):
-    layer = diffusers.models.attention_processor.Attention(128, heads=2, processor=processor)
+    layer = processors.Attention(128, heads=2, processor=processor)
     return layer.to(DEVICE, torch.bfloat16).requires_grad_(False)
 
 
 def test_processor_keeps_its_weights():
-    layer = common_layer(diffusers.models.attention_processor.IPAdapterAttnProcessor2_0(128, 128))
+    layer = common_layer(processors.IPAdapterAttnProcessor2_0(128, 128))
     weights = dict(layer.named_parameters())
     set_processors(layer)
     assert any(name.startswith("processor.") for name in weights)
@@ -222,7 +224,7 @@ def test_processor_keeps_its_weights():
 
 def test_what_cannot_be_served_is_refused():
     x = half(2, 9, 128)
-    layer = common_layer(diffusers.models.attention_processor.AttnProcessor())
+    layer = common_layer(processors.AttnProcessor())
     set_processors(layer)
     with pytest.raises(NotImplementedError, match="AttnProcessor did not call"):
         layer(x)
@@ -255,3 +257,32 @@ def test_bad_input_is_named():
         set_processors(torch.nn.Linear(2, 2))
     with pytest.raises(TypeError, match="fp8 has type str"):
         set_processors(common_layer(), fp8="yes")
+
+
+def test_an_adapters_keys_take_no_settings(monkeypatch):
+    from diffusers.models.transformers.transformer_flux import FluxIPAdapterAttnProcessor
+
+    layer = build(flux)[0].transformer_blocks[0].attn
+    layer.set_processor(FluxIPAdapterAttnProcessor(128, 16, device=DEVICE, dtype=torch.bfloat16))
+    set_processors(layer, fp8=True).key_ranges = masks.documents([TOKENS], device=DEVICE)
+    quantised, fp8_attention = [], attentile.fp8_attention
+    monkeypatch.setattr(
+        attentile,
+        "fp8_attention",
+        lambda q, k, v, **options: (
+            quantised.append(k.shape[1]) or fp8_attention(q, k, v, **options)
+        ),
+    )
+    with torch.no_grad():
+        layer(half(2, TOKENS - 16, 128), half(2, 16, 128), ip_hidden_states=[half(2, 4, 16)])
+    assert quantised == [TOKENS]
+
+
+def test_a_layer_survives_pickling_with_its_settings():
+    layer, x = build(pixart)[0].transformer_blocks[0].attn1, half(2, TOKENS, 128)
+    settings = set_processors(layer)
+    settings.key_ranges = masks.documents([TOKENS], device=DEVICE)
+    assert_same(pickle.loads(pickle.dumps(layer))(x), layer(x))
+    settings.fp8 = "no"
+    with pytest.raises(TypeError, match="fp8 has type str"):
+        layer(x)

@@ -102,7 +102,7 @@ def _on_attentile(base: type) -> type:
             raise NotImplementedError("attentile's processors do not serve context parallelism")
         arguments = dict(zip(positional, args, strict=False)) | kwargs
         context = arguments.get("encoder_hidden_states")
-        if context is arguments.get("hidden_states"):
+        if context is arguments.get("hidden_states") and not _is_marked_cross(args[0]):
             context = None
         mode = _Redirection(self._attentile_settings, args[0], context)
         with mode:
@@ -115,7 +115,19 @@ def _on_attentile(base: type) -> type:
             )
         return result
 
-    return type(base.__name__, (base,), {"__call__": call, "_attentile_base": base})
+    def reduce(self: Any) -> tuple[Any, ...]:
+        return _new_processor, (base,), vars(self)
+
+    members = {"__call__": call, "__reduce__": reduce, "_attentile_base": base}
+    return type(base.__name__, (base,), members)
+
+
+def _new_processor(base: type) -> object:
+    return object.__new__(_on_attentile(base))
+
+
+def _is_marked_cross(layer: object) -> bool:
+    return bool(getattr(layer, "is_cross_attention", False))
 
 
 class _Redirection(TorchFunctionMode):
@@ -135,8 +147,9 @@ class _Redirection(TorchFunctionMode):
             func = torch.unflatten
         if func is not _PYTORCH_ATTENTION:
             return func(*args, **(kwargs or {}))
+        out = self._attend(*args, **(kwargs or {}))
         self.was_used = True
-        return self._attend(*args, **(kwargs or {}))
+        return out
 
     def _attend(
         self, query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None,
@@ -148,10 +161,10 @@ class _Redirection(TorchFunctionMode):
                 f"the layer's query has shape {list(query.shape)}; it must be [B, H, Sq, D]"
             )
         q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-        settings = Settings() if self._is_cross_attention(k) else self.settings
+        settings = Settings() if self._is_cross_attention(q, k) else self.settings
         options: dict[str, Any] = {"scale": scale, "causal": is_causal, "align": "top_left"}
         options |= _model_mask(attn_mask, k) | _custom_masks(settings, q, k)
-        if not settings.fp8:
+        if not _arguments.flag("fp8", settings.fp8):
             out = attentile.attention(q, k, v, dropout=dropout_p, **options)
         elif dropout_p or "mask" in options:
             raise NotImplementedError(
@@ -164,12 +177,13 @@ class _Redirection(TorchFunctionMode):
         result: Tensor = out.transpose(1, 2)
         return result.contiguous() if q.stride(2) > q.stride(1) else result
 
-    def _is_cross_attention(self, k: Tensor) -> bool:
-        """Joint attention has a context too, but more keys than that."""
+    def _is_cross_attention(self, q: Tensor, k: Tensor) -> bool:
+        """Joint attention has a context too, but more keys than that. An adapter's follows it."""
+        if self.was_used and q.shape[1] != k.shape[1]:
+            return True
         if not isinstance(self.context, Tensor):
             return False
-        is_marked = getattr(self.layer, "is_cross_attention", False)
-        return bool(is_marked or k.shape[1] == self.context.shape[1])
+        return bool(_is_marked_cross(self.layer) or k.shape[1] == self.context.shape[1])
 
 
 def _model_mask(mask: Tensor | None, k: Tensor) -> dict[str, Tensor]:
