@@ -41,3 +41,9 @@ attentile_add_example(paged_decode)
 if(ATTENTILE_HOPPER)
   attentile_add_example(attention_cuda CUDA::cudart_static)
 endif()
+
+# A sanitized library would need its runtime in the outside programs too.
+if(NOT ATTENTILE_SANITIZE)
+  add_test(NAME installed_package COMMAND sh ${PROJECT_SOURCE_DIR}/tests/install/check.sh
+    ${CMAKE_COMMAND} ${PROJECT_BINARY_DIR} ${CMAKE_GENERATOR})
+endif()
