@@ -380,7 +380,7 @@ Status check_error_bits(uint32_t bits) {
       "seqlens_q is negative, or exceeds its sequence's tokens",
       "max_seqlen_q is less than a sequence's length",
       "cu_seqlens_k decreases, or leaves the range from 0 to k's tokens",
-      "seqlens_k is negative, or exceeds its sequence's tokens or compressed entries",
+      "seqlens_k is negative, or exceeds its tokens or entries",
       "max_seqlen_k is less than a sequence's length",
       "page_table names a page outside the cache",
       "schedule was not made for this batch",

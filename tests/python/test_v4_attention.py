@@ -184,7 +184,7 @@ def spoil_page(call, name):
 
 FAULTS = {
     "seqlens_k is negative": lambda call: call["seqlens_k"][:1].fill_(-1),
-    "exceeds its sequence's": lambda call: call["seqlens_k"][:1].fill_(999),
+    "exceeds its tokens": lambda call: call["seqlens_k"][:1].fill_(999),
     "page_table names": lambda call: spoil_page(call, "page_table"),
     "a bad page": lambda call: spoil_page(call, "compressed_page_table"),
     "compressed has too few": lambda call: call.update(
