@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attentile
-from attentile import _dropout
+from attentile import _dropout, _fp8
 from attentile._attention import attention_with_seed
 from attentile._reference import assert_accurate, assert_gradients_accurate
 from attentile._reference.fp8_accuracy import assert_near_exact
@@ -261,9 +261,12 @@ def test_fp8_attention(planes, queries, keys, size):
 
 
 @hopper_kernels_only
-def test_masks_take_the_tuned_kernels():
-    q, k, v = batched(1, 300, 300, sizes=(128, 128))
-    assert "_custom " in attentile.explain(q, k, v, key_ranges=random_ranges((), 300, 300, 1))
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_masks_take_the_tuned_kernels(size):
+    q, k, v = batched(1, 300, 300, sizes=(size, size))
+    custom = {"key_ranges": random_ranges((), 300, 300, 1)}
+    assert ("_custom " if size <= 128 else "_general ") in attentile.explain(q, k, v, **custom)
+    assert "_custom " in _fp8.explain(q, k, v, **custom)
 
 
 def test_it_compiles_with_its_gradients(fresh_compiler):

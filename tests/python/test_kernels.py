@@ -1,4 +1,7 @@
-"""Every row of the table of Hopper kernels, whether or not the planner would choose it."""
+"""Every row of the table of Hopper kernels, whether or not the planner would choose it.
+
+The custom rows need a mask, and have no rivals, so test_custom_masks.py reaches them all.
+"""
 
 import math
 import re
@@ -22,7 +25,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 def kernels(loads):
     for row in re.findall(r"^forward_kernel\((.*)\)", TABLE.read_text(), re.MULTILINE):
         head, value, rows, keys, q_stages, kv_stages, source, load, scores, *emulated = row.split()
-        if load != loads:
+        if load != loads or scores == "custom":
             continue
         for dtype in emulated if ON_EMULATOR else DTYPES:
             variant = f"q{q_stages}kv{kv_stages}_{source}_{load}_{scores}"
@@ -73,6 +76,8 @@ def test_gathering_kernel(name, dtype, sizes, monkeypatch):
 def fp8_kernels():
     for row in re.findall(r"^fp8_kernel\((.*)\)", TABLE.read_text(), re.MULTILINE):
         dots, width, rows, keys, q_stages, kv_stages, weights = row.split()
+        if weights == "custom":
+            continue
         name = f"d{width}_{rows}x{keys}_q{q_stages}kv{kv_stages}_{dots}_{weights}"
         method = {"qk_dtype": FP8} if dots == "e4m3" else {}
         method |= {"repair_tau": 0.0} if weights == "repaired" else {}
