@@ -27,7 +27,6 @@ struct LogitInputs {
   BackwardRows rows;
   Score score;
   Band band;
-  CustomMask custom_mask;
   Dropout dropout;
   Divisor group_size;
   int32_t head_dim;
@@ -43,7 +42,6 @@ inline LogitInputs logit_inputs(const BackwardCall& call) {
           .rows = rows,
           .score = make_score(problem, tensors),
           .band = Band(problem),
-          .custom_mask = make_custom_mask(problem, tensors),
           .dropout = make_dropout(problem, tensors),
           .group_size = Divisor(greater(narrow(problem.q_heads / problem.k_heads), 1)),
           .head_dim = narrow(problem.head_dim),
@@ -208,12 +206,12 @@ ATTENTILE_DEVICE LogitTile::Values weight_gradients_of(const LogitInputs& inputs
 // The whole warp calls this.
 template <class Element>
 ATTENTILE_DEVICE void add_logit_gradients(LogitTile::Values& sums, const LogitInputs& inputs,
-                                          const LogitTile& place) {
+                                          const CustomMask& custom, const LogitTile& place) {
   auto logits = logits_of<Element>(inputs, place);
   ATTENTILE_UNROLL
   for (int row = 0; row < tile::kThreadRows; ++row) {
-    const uint32_t seen = inputs.custom_mask.bits({place.sequence.batch, place.head},
-                                                  place.query(row), place.first_key);
+    const uint32_t seen =
+        custom.bits({place.sequence.batch, place.head}, place.query(row), place.first_key);
     ATTENTILE_UNROLL
     for (int slot = 0; slot < LogitTile::Values::kSlots; ++slot) {
       if ((seen >> LogitTile::key_offset(slot) & 1U) == 0) logits.at(row, slot) = -kInfinity;

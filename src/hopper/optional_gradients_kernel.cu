@@ -89,6 +89,7 @@ struct Axis {
 // packed, then all sequences do too, each at keys of its own.
 struct BiasParams {
   LogitInputs inputs;
+  CustomMask custom_mask;
   Band band_from_keys;
   Lengths queries;
   Lengths keys;
@@ -179,7 +180,7 @@ void write_d_bias_by_query(const ATTENTILE_GRID_CONSTANT BiasParams params) {
     LogitTile::Values sums{};
     for_each_share(params, owned, [&](const Share& share) {
       for (int32_t head = heads.begin; head < heads.end; ++head) {
-        add_logit_gradients<Element>(sums, params.inputs,
+        add_logit_gradients<Element>(sums, params.inputs, params.custom_mask,
                                      {share.sequence, head, owned.first_token, share.first_key});
       }
     });
@@ -208,7 +209,7 @@ void write_d_bias_by_key(const ATTENTILE_GRID_CONSTANT BiasParams params) {
       for (int32_t head = heads.begin; head < heads.end; ++head, turn -= query_tiles) {
         for (; turn < query_tiles; turn += kWarps) {
           const int32_t first_query = share.queries.begin + turn * kTileQueries;
-          add_logit_gradients<Element>(sums, params.inputs,
+          add_logit_gradients<Element>(sums, params.inputs, params.custom_mask,
                                        {share.sequence, head, first_query, share.first_key});
         }
       }
@@ -234,6 +235,7 @@ Status launch_d_bias(ptx::Launch launch, const BackwardCall& call, const attenti
                      const BiasExtents& extents) {
   const AttentionProblem& problem = call.problem;
   const BiasParams params{.inputs = logit_inputs(call),
+                          .custom_mask = make_custom_mask(call.problem, call.tensors),
                           .band_from_keys = Band::transposed(problem),
                           .queries = query_lengths(problem, call.tensors),
                           .keys = key_lengths(problem, call.tensors),
