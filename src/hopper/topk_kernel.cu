@@ -26,6 +26,7 @@ namespace attentile::hopper {
 namespace {
 
 using tile::kWarpThreads;
+using tile::lowest_bit;
 
 constexpr int kThreads = 512;
 constexpr int kWarps = kThreads / kWarpThreads;
@@ -57,8 +58,6 @@ struct Shared {
   uint32_t grades[kListRoom];   // first those of the maxima
   int32_t offsets[kListRoom];
 };
-
-ATTENTILE_DEVICE int lowest_bit(uint32_t word) { return ptx::count_ones(~word & (word - 1)); }
 
 // Of the 32 × 32 bits that a warp holds, a word to a lane.
 ATTENTILE_DEVICE uint32_t transposed(uint32_t word) {
