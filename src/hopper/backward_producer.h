@@ -25,7 +25,7 @@ class BackwardProducer {
       : params_(params), shared_(shared) {}
 
   ATTENTILE_DEVICE void schedule() {
-    WorkQueue<Config::kByKeys && !Config::kCustom> queue(params_.schedule);
+    WorkQueue<Config::kByKeys> queue(params_.schedule);
     post_works(queue, kColumns, shared_.work_pipeline, [&](uint32_t slot, const Work& work) {
       shared_.works[slot] =
           is_custom() ? params_.mask_tiles.assign(work, params_.schedule.tiling, kColumns) : work;
@@ -105,13 +105,14 @@ class BackwardProducer {
   }
 
   ATTENTILE_DEVICE void load_seen_blocks(const Work& work, int32_t count) {
-    SeenBlocks<kColumns> seen(work.blocks.first_key);
+    SeenBlocks<kColumns, Config::kByKeys> seen(work.blocks.first_key);
     if (count < kLeadBlocks) inbox_.release(shared_.work_pipeline);
     ATTENTILE_NO_UNROLL
     for (int32_t left = count; left > 0; --left) {
       if (left == kLeadBlocks) inbox_.release(shared_.work_pipeline);
       const Block block = seen.next_inside(params_.mask_tiles, work);
-      load_block(work, block, work.k_head * params_.mask_tiles.group + seen.member(), left == 1);
+      load_block(work, block, work.k_head * params_.mask_tiles.group.value() + seen.member(),
+                 left == 1);
     }
   }
 

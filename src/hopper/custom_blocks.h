@@ -20,8 +20,8 @@ ATTENTILE_DEVICE bool follows_custom_mask(const MaskTiles& tiles) {
   return Config::kCustom || (Config::kMayBeCustom && tiles.cells != nullptr);
 }
 
-// Goes through 32 blocks for each head of the work's group, then through the next 32.
-template <int kColumns>
+// Rows of keys meet each block once for every head of their group, and may walk backwards.
+template <int kColumns, bool kByKeys = false>
 class SeenBlocks {
  public:
   // A work that sees nothing has one block, below column 0.
@@ -32,20 +32,20 @@ class SeenBlocks {
   template <class AnyWork>
   ATTENTILE_DEVICE Block next(const MaskTiles& tiles, const AnyWork& work) {
     while (left_ == 0) {
-      if (++member_ == tiles.group) {
-        member_ = 0;
-        first_ += tile::kWarpThreads;
-      }
-      const uint8_t* cells = tiles.row(work.sequence.batch, work.head, member_,
+      window_ += tile::kWarpThreads;
+      const Cell own = cell_at(tiles, work, window_ - tile::kWarpThreads + ptx::lane_index());
+      const uint8_t* cells = tiles.row(work.sequence.batch, work.head, own.member,
                                        tiles.tile_tokens.quotient(work.tokens.begin));
-      const int32_t own = first_ + ptx::lane_index();
-      const uint8_t cell = own < tiles.blocks ? cells[own] : MaskTiles::kHidden;
+      const uint8_t cell =
+          Range{0, tiles.blocks}.contains(own.block) ? cells[own.block] : MaskTiles::kHidden;
       left_ = ptx::ballot(cell != MaskTiles::kHidden);
       partial_ = ptx::ballot(cell == MaskTiles::kPartial);
     }
     const int lane = tile::lowest_bit(left_);
     left_ &= left_ - 1;
-    return {(first_ + lane) * kColumns, (partial_ >> lane & 1U) != 0 ? kMasked : 0};
+    const Cell found = cell_at(tiles, work, greater(window_ - tile::kWarpThreads + lane, 0));
+    member_ = found.member;
+    return {found.block * kColumns, (partial_ >> lane & 1U) != 0 ? kMasked : 0};
   }
 
   // A block that would pass the end, where memory may be dead, starts early instead.
@@ -56,13 +56,29 @@ class SeenBlocks {
   }
 
   // Of the latest block.
-  ATTENTILE_DEVICE int32_t member() const { return greater(member_, 0); }
+  ATTENTILE_DEVICE int32_t member() const { return member_; }
 
  private:
   static constexpr uint32_t kMasked = Block::kPartial | Block::kCustom;
 
+  struct Cell {
+    int32_t block;
+    int32_t member;
+  };
+
+  template <class AnyWork>
+  ATTENTILE_DEVICE Cell cell_at(const MaskTiles& tiles, const AnyWork& work, int32_t step) const {
+    if constexpr (kByKeys) {
+      const int32_t passed = tiles.group.quotient(step);
+      return {first_ + (work.backwards ? -passed : passed), tiles.group.remainder(step)};
+    } else {
+      return {first_ + step, 0};
+    }
+  }
+
   int32_t first_;
-  int32_t member_ = -1;
+  int32_t window_ = 0;  // the steps that have been looked at
+  int32_t member_ = 0;
   uint32_t left_;
   uint32_t partial_ = 0;
 };

@@ -15,6 +15,7 @@ namespace attentile::hopper {
 struct alignas(16) CountedTile {
   int32_t tile;
   int32_t first_block;
+  int32_t last_block;
   int32_t blocks;  // that it sees, over all of a work's heads
 };
 
@@ -28,7 +29,7 @@ struct MaskTiles {
   int32_t batch;        // these three are 1 where the mask is shared
   int32_t heads;
   int32_t units;
-  int32_t group;  // the heads that a work takes one after another
+  Divisor group;  // the heads that a work takes one after another
   int32_t tiles;
   int32_t blocks;
   Divisor tile_tokens;
@@ -36,8 +37,8 @@ struct MaskTiles {
   // `member` counts within the unit's group.
   ATTENTILE_HOST_DEVICE uint8_t* row(int32_t sequence, int32_t unit, int32_t member,
                                      int32_t tile) const {
-    const int64_t plane =
-        int64_t{lesser(sequence, batch - 1)} * heads + lesser(unit * group + member, heads - 1);
+    const int64_t plane = int64_t{lesser(sequence, batch - 1)} * heads +
+                          lesser(unit * group.value() + member, heads - 1);
     return cells + (plane * tiles + tile) * blocks;
   }
 
@@ -48,13 +49,15 @@ struct MaskTiles {
     const int32_t from_end = tile_tokens.quotient(work.sequence.queries - work.tokens.end);
     const int64_t plane =
         int64_t{lesser(work.sequence.batch, batch - 1)} * units + lesser(work.head, units - 1);
-    const CountedTile own =
-        ranked[plane * tiles + (tiling.rows_are_keys ? tiles - 1 - from_end : from_end)];
+    const int32_t rank = tiling.rows_are_keys ? tiles - 1 - from_end : from_end;
+    const CountedTile own = ranked[plane * tiles + rank];
     work.tokens.begin = own.tile * tile_tokens.value();
     work.tokens.end = lesser(work.tokens.begin + tile_tokens.value(), work.sequence.queries);
     work.common_keys = tiling.band.keys_of_all(work.sequence, work.tokens);
-    work.blocks =
-        own.blocks == 0 ? KeyBlocks{-columns, 1} : KeyBlocks{own.first_block * columns, own.blocks};
+    // As for Tiling::paired: under a mask like the causal one, this keeps a unit's works in step.
+    work.backwards = tiling.rows_are_keys && 2 * rank < tiles;
+    const int32_t start = work.backwards ? own.last_block : own.first_block;
+    work.blocks = own.blocks == 0 ? KeyBlocks{-columns, 1} : KeyBlocks{start * columns, own.blocks};
     return work;
   }
 };

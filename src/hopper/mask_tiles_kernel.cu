@@ -126,8 +126,8 @@ ATTENTILE_KERNEL(kThreads) void count_blocks(const ATTENTILE_GRID_CONSTANT MaskT
   const MaskTiles& tiles = params.tiles;
   share_among_warps(all_tiles(tiles), [&](int64_t index) {
     const int64_t plane = index / tiles.tiles;
-    CountedTile own{static_cast<int32_t>(index % tiles.tiles), tiles.blocks, 0};
-    const int32_t members = lesser(tiles.group, tiles.heads);
+    CountedTile own{static_cast<int32_t>(index % tiles.tiles), tiles.blocks, 0, 0};
+    const int32_t members = lesser(tiles.group.value(), tiles.heads);
     for (int32_t member = 0; member < members; ++member) {
       const uint8_t* cells = tiles.row(static_cast<int32_t>(plane / tiles.units),
                                        static_cast<int32_t>(plane % tiles.units), member, own.tile);
@@ -135,14 +135,16 @@ ATTENTILE_KERNEL(kThreads) void count_blocks(const ATTENTILE_GRID_CONSTANT MaskT
         const bool is_seen = cells[block] != MaskTiles::kHidden;
         own.blocks += is_seen ? 1 : 0;
         own.first_block = lesser(own.first_block, is_seen ? block : tiles.blocks);
+        own.last_block = greater(own.last_block, is_seen ? block : 0);
       }
     }
     ATTENTILE_UNROLL
     for (int distance = 1; distance < kLanes; distance *= 2) {
       own.blocks += ptx::shuffle_xor(own.blocks, distance);
       own.first_block = lesser(own.first_block, ptx::shuffle_xor(own.first_block, distance));
+      own.last_block = greater(own.last_block, ptx::shuffle_xor(own.last_block, distance));
     }
-    own.blocks *= tiles.group / members;
+    own.blocks *= tiles.group.value() / members;
     if (ptx::lane_index() == 0) params.counted[index] = own;
   });
 }

@@ -180,8 +180,8 @@ MaskTilesPlan::MaskTilesPlan(const AttentionProblem& problem, const TiledProblem
   MaskTiles& tiles = shape_.tiles;
   tiles.batch = problem.custom_per_sequence != 0 ? narrow(problem.batch) : 1;
   tiles.heads = problem.custom_per_head != 0 ? narrow(problem.q_heads) : 1;
-  tiles.group = by_keys ? narrow(problem.q_heads / problem.k_heads) : 1;
-  tiles.units = ceil_div(tiles.heads, tiles.group);
+  tiles.group = Divisor(by_keys ? narrow(problem.q_heads / problem.k_heads) : 1);
+  tiles.units = tiles.group.ceil_quotient(tiles.heads);
   tiles.tiles = rows.ceil_quotient(own.queries);
   tiles.blocks = ceil_div(own.keys, columns);
   tiles.tile_tokens = rows;

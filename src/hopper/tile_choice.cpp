@@ -54,8 +54,10 @@ Tiling make_tiling(const AttentionProblem& problem, const ptx::DeviceInfo& devic
   }
   // A tile of keys meets the whole group's queries, so works are few and long. The last section is
   // sized by its tiles: a few for each multiprocessor.
-  const int64_t levelling_tokens = int64_t{4} * device.multiprocessors * tile_rows;
-  const int64_t own_tokens = section_tokens / group;
+  const int64_t wave_tokens = int64_t{device.multiprocessors} * tile_rows;
+  const int64_t levelling_tokens = 4 * wave_tokens;
+  // Longest first over two waves, a block that ends a long tile takes a short one, as if paired.
+  const int64_t own_tokens = has_custom_mask(problem) ? 2 * wave_tokens : section_tokens / group;
   return {.rows = {Divisor(1), Divisor(tile_rows)},
           .units_per_sequence = Divisor(k_heads),
           .units_per_k_head = Divisor(1),
