@@ -1,16 +1,19 @@
 cmake_minimum_required(VERSION 3.25)
 project(attentile VERSION 0.1.0 LANGUAGES C CXX)
 
-option(ATTENTILE_HOPPER "Build the Hopper kernels, if nvcc is found" ON)
+option(ATTENTILE_GPU "Build the GPU kernels, if nvcc is found" ON)
 option(ATTENTILE_EMULATOR "Build the GPU emulator and its back end (development only)" OFF)
 option(ATTENTILE_TORCH "Build the PyTorch binding" OFF)
 option(ATTENTILE_TESTS "Build the C++ tests and examples" OFF)
 option(ATTENTILE_SANITIZE "Build host code with AddressSanitizer and UBSan" OFF)
+set(ATTENTILE_ARCHITECTURES native CACHE STRING
+    "The GPUs to build for: native, all, or compute capabilities such as 80,90")
 set(ATTENTILE_KERNELS "." CACHE STRING "Build only the GPU kernels whose names match this regex")
 
+include(cmake/Architectures.cmake)
 include(cmake/Toolchain.cmake)
 include(cmake/Batches.cmake)
-include(cmake/HopperKernels.cmake)
+include(cmake/GpuKernels.cmake)
 
 add_library(attentile_core OBJECT
   src/core/append.cpp src/core/checks.cpp src/core/compress.cpp src/core/custom_mask.cpp
@@ -36,8 +39,8 @@ if(ATTENTILE_TESTS)
 endif()
 
 add_subdirectory(src/cpu)
-if(ATTENTILE_HOPPER)
-  add_subdirectory(src/hopper)
+if(ATTENTILE_GPU)
+  add_subdirectory(src/gpu)
 endif()
 if(ATTENTILE_EMULATOR)
   add_subdirectory(tests/emulator)

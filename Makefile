@@ -17,10 +17,13 @@ export CCACHE_SLOPPINESS := pch_defines,time_macros
 
 NVCC := $(firstword $(shell command -v nvcc) \
                     $(wildcard $(CUDA_HOME)/bin/nvcc /usr/local/cuda/bin/nvcc))
-HAS_HOPPER_CARD := $(filter 9.0,$(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader \
-                                        2>/dev/null || true))
-CAN_RUN_HOPPER := $(and $(NVCC),$(HAS_HOPPER_CARD))
-BACKENDS ?= cpu emulated-hopper $(if $(CAN_RUN_HOPPER),hopper)
+CARDS := $(filter 8.% 9.% 10.% 11.% 12.%, \
+           $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null || true))
+CAN_RUN_GPU := $(and $(NVCC),$(CARDS))
+GPU_BACKENDS := $(if $(CAN_RUN_GPU),$(if $(filter 9.0,$(CARDS)),hopper) portable)
+BACKENDS ?= cpu emulated-hopper emulated-portable $(GPU_BACKENDS)
+# Without a card: the oldest, whose code differs the most, and Hopper.
+ARCHITECTURES ?= $(if $(CARDS),native,80,90)
 
 CPP_FILES = $(shell find include src tests examples -type f -regex '.*\.\(c\|cpp\|cu\|cuh\|h\|hpp\)')
 
@@ -33,7 +36,8 @@ require = command -v $(1) >/dev/null || { echo "$(1) was not found. $(2)" >&2; e
 configure = $(BIN)/cmake -S . -B $(1) -G Ninja -DPython_EXECUTABLE=$(BIN)/python $(2) $(CMAKE_FLAGS)
 
 # $(call configure_main,WITH GPU KERNELS,WITH TESTS)
-configure_main = $(call configure,build,-DATTENTILE_TORCH=ON -DATTENTILE_HOPPER=$(call on_if,$(1)) \
+configure_main = $(call configure,build,-DATTENTILE_TORCH=ON -DATTENTILE_GPU=$(call on_if,$(1)) \
+  -DATTENTILE_ARCHITECTURES=$(ARCHITECTURES) \
   -DATTENTILE_EMULATOR=$(call on_if,$(2)) -DATTENTILE_TESTS=$(call on_if,$(2)))
 
 define compile_main
@@ -47,8 +51,8 @@ endef
 
 # The GPU kernels take minutes to compile, so the demo builds them only for a card that runs them.
 demo: tools
-	@$(if $(HAS_HOPPER_CARD),,echo "No Hopper GPU was found, so the demo runs on the CPU.")
-	$(call configure_main,$(CAN_RUN_HOPPER),)
+	@$(if $(CARDS),,echo "No GPU from Ampere on was found, so the demo runs on the CPU.")
+	$(call configure_main,$(CAN_RUN_GPU),)
 	$(compile_main)
 	$(BIN)/python examples/demo.py
 
@@ -85,7 +89,7 @@ format: .venv/installed
 
 # -Og compiles a third faster than -O1, and the tests run as fast.
 sanitize: tools
-	$(call configure,build-sanitize,-DATTENTILE_SANITIZE=ON -DATTENTILE_HOPPER=OFF \
+	$(call configure,build-sanitize,-DATTENTILE_SANITIZE=ON -DATTENTILE_GPU=OFF \
 	  -DATTENTILE_EMULATOR=ON -DATTENTILE_TESTS=ON -DCMAKE_BUILD_TYPE=RelWithDebInfo \
 	  -DCMAKE_CXX_FLAGS_RELWITHDEBINFO="-Og -g1")
 	$(BIN)/cmake --build build-sanitize -j $(JOBS)
@@ -95,8 +99,8 @@ sanitize: tools
 memcheck: export PATH := $(PATH):$(dir $(NVCC))
 memcheck: build
 	@$(call require,compute-sanitizer,It comes with the CUDA toolkit.)
-	@$(if $(HAS_HOPPER_CARD),,echo "make memcheck needs a Hopper GPU." >&2; exit 1)
-	ATTENTILE_BACKEND=hopper PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
+	@$(if $(CARDS),,echo "make memcheck needs a GPU." >&2; exit 1)
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 \
 	  OMP_NUM_THREADS=1 compute-sanitizer --tool memcheck --target-processes all --error-exitcode 1 \
 	  $(BIN)/python -m pytest -q -m memcheck -n $(JOBS) --maxprocesses 6 $(PYTEST_FLAGS)
 

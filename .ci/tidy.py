@@ -32,9 +32,10 @@ def choose_units(build: Path) -> dict[Path, list[str]]:
         if not path.match("generated/*_rows_[0-9]*"):
             units[path] = command
             continue
-        sample = path.with_stem(path.stem.split("_")[0] + "_sample")
+        sample = path.with_stem(path.stem.partition("_rows")[0] + "_sample")
         for line in path.read_text().splitlines(keepends=True):
-            kind = kernel_kind(Path(line.split('"')[1]))
+            row = Path(line.split('"')[1])
+            kind = (row.parent.name, *kernel_kind(row))
             if kind not in kinds:
                 kinds.add(kind)
                 samples[sample] += line

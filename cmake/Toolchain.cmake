@@ -29,17 +29,17 @@ if(ATTENTILE_SANITIZE)
   add_link_options(-fsanitize=address,undefined)
 endif()
 
-if(ATTENTILE_HOPPER)
+if(ATTENTILE_GPU)
   find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
   if(NOT CMAKE_CUDA_COMPILER)
     message(WARNING "nvcc was not found, so only the CPU back end is built. For the GPU, install "
                     "CUDA 13 or later from https://developer.nvidia.com/cuda-downloads.")
-    set(ATTENTILE_HOPPER OFF)
+    set(ATTENTILE_GPU OFF)
   endif()
 endif()
 
-if(ATTENTILE_HOPPER)
-  # Plain sm_90a would add a generic pass that rejects wgmma.
+if(ATTENTILE_GPU)
+  message(STATUS "GPU architectures: ${architectures}")
   set(CMAKE_CUDA_ARCHITECTURES 90a-real)
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
   enable_language(CUDA)
@@ -47,7 +47,7 @@ if(ATTENTILE_HOPPER)
   if(CUDAToolkit_VERSION VERSION_LESS 13.0)
     message(FATAL_ERROR "CUDA ${CUDAToolkit_VERSION} was found; the GPU kernels need 13 or later "
                         "(https://developer.nvidia.com/cuda-downloads). To build for the CPU "
-                        "alone, pass -DATTENTILE_HOPPER=OFF.")
+                        "alone, pass -DATTENTILE_GPU=OFF.")
   endif()
   # CUDA inherits CXX_STANDARD, for which CMake 3.25.1 knows no nvcc flag.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)

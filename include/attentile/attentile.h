@@ -41,7 +41,9 @@ typedef enum attentile_backend ATTENTILE_ENUM_BASE {
   ATTENTILE_BACKEND_AUTO = 0, /* the ATTENTILE_BACKEND variable if set, else by device */
   ATTENTILE_BACKEND_CPU = 1,
   ATTENTILE_BACKEND_HOPPER = 2,
-  ATTENTILE_BACKEND_EMULATED_HOPPER = 3 /* development builds only; takes host memory */
+  ATTENTILE_BACKEND_EMULATED_HOPPER = 3, /* development builds only; takes host memory */
+  ATTENTILE_BACKEND_PORTABLE = 4,        /* every GPU from Ampere on */
+  ATTENTILE_BACKEND_EMULATED_PORTABLE = 5
 } attentile_backend;
 
 /* A device is a CUDA ordinal, or this. */
@@ -381,7 +383,7 @@ ATTENTILE_API attentile_status attentile_attention_plan(const attentile_attentio
 ATTENTILE_API size_t attentile_attention_workspace_bytes(const attentile_plan* plan);
 
 /* No output may overlap an input or the workspace.
- * On Hopper, the addresses and strides of q, k, v and out must be multiples of 16 bytes. */
+ * On a GPU, the addresses and strides of q, k, v and out must be multiples of 16 bytes. */
 ATTENTILE_API attentile_status attentile_attention_run(const attentile_plan* plan,
                                                        const attentile_attention_tensors* tensors,
                                                        void* workspace, size_t workspace_bytes,
@@ -398,7 +400,7 @@ ATTENTILE_API attentile_status attentile_attention_schedule_run(
     size_t schedule_bytes, const attentile_stream* stream);
 
 /* The backward pass takes the forward's problem and tensors. It reads `out` and `lse`, which must
- * both be there, and overwrites the gradients. On Hopper, the layout rule of q covers d_out, d_q,
+ * both be there, and overwrites the gradients. On a GPU, the layout rule of q covers d_out, d_q,
  * d_k and d_v too. */
 ATTENTILE_API attentile_status attentile_attention_backward_plan(
     const attentile_attention_problem* problem, attentile_plan** plan);

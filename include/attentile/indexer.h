@@ -30,7 +30,7 @@ typedef struct attentile_indexer_problem {
   int64_t heads;    /* up to 64, of 128 channels each */
   int64_t k_tokens; /* all the keys, or with pages a sequence's room */
   int64_t pages;    /* of the pool */
-  int64_t page_size; /* 0: the keys are not paged. Hopper takes multiples of 8 */
+  int64_t page_size; /* 0: the keys are not paged. A GPU takes multiples of 8 */
 
   /* A bound on the ranges' lengths; default -1: none. With it the logits have this many columns,
    * and key j is at column j - start. For top-k it shrinks the workspace. */
@@ -39,7 +39,7 @@ typedef struct attentile_indexer_problem {
   int32_t slots; /* top-k gives each key's row of k, or its slot page * page_size + offset */
 } attentile_indexer_problem;
 
-/* On Hopper, the addresses and strides of q, k and k_scale must be multiples of 16 bytes. */
+/* On a GPU, the addresses and strides of q, k and k_scale must be multiples of 16 bytes. */
 typedef struct attentile_indexer_tensors {
   size_t struct_size;
   attentile_input q;       /* FP8_E4M3 [batch, tokens, heads, 128] */

@@ -96,7 +96,7 @@ ATTENTILE_API attentile_status attentile_sparse_attention_plan(
 ATTENTILE_API size_t attentile_sparse_attention_workspace_bytes(const attentile_plan* plan);
 
 /* No output may overlap an input or the workspace.
- * On Hopper, the addresses and strides of q, the cache and out must be multiples of 16 bytes. */
+ * On a GPU, the addresses and strides of q, the cache and out must be multiples of 16 bytes. */
 ATTENTILE_API attentile_status attentile_sparse_attention_run(
     const attentile_plan* plan, const attentile_sparse_attention_tensors* tensors, void* workspace,
     size_t workspace_bytes, const attentile_stream* stream);
@@ -111,7 +111,7 @@ ATTENTILE_API attentile_status attentile_sparse_attention_backward_plan(
 ATTENTILE_API size_t
 attentile_sparse_attention_backward_workspace_bytes(const attentile_plan* plan);
 
-/* `tensors` is as the forward run left it, with its out and lse, and is only read. On Hopper, the
+/* `tensors` is as the forward run left it, with its out and lse, and is only read. On a GPU, the
  * rule of 16 bytes also holds for their gradients. */
 ATTENTILE_API attentile_status attentile_sparse_attention_backward_run(
     const attentile_plan* plan, const attentile_sparse_attention_tensors* tensors,

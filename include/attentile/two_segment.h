@@ -64,7 +64,7 @@ ATTENTILE_API attentile_status attentile_two_segment_attention_plan(
 ATTENTILE_API size_t attentile_two_segment_attention_workspace_bytes(const attentile_plan* plan);
 
 /* No output may overlap an input or the workspace.
- * On Hopper, the addresses and strides of q, k, v and out must be multiples of 16 bytes, except for
+ * On a GPU, the addresses and strides of q, k, v and out must be multiples of 16 bytes, except for
  * a transposed V. Each of its rows is read from the multiple of 16 bytes at or before its start. */
 ATTENTILE_API attentile_status attentile_two_segment_attention_run(
     const attentile_plan* plan, const attentile_two_segment_attention_tensors* tensors,

@@ -112,7 +112,7 @@ attentile_v4_attention_plan(const attentile_v4_attention_problem* problem, atten
 ATTENTILE_API size_t attentile_v4_attention_workspace_bytes(const attentile_plan* plan);
 
 /* No output may overlap an input or the workspace.
- * On Hopper, the addresses and strides of q, the caches and out must be multiples of 16 bytes. */
+ * On a GPU, the addresses and strides of q, the caches and out must be multiples of 16 bytes. */
 ATTENTILE_API attentile_status attentile_v4_attention_run(
     const attentile_plan* plan, const attentile_v4_attention_tensors* tensors, void* workspace,
     size_t workspace_bytes, const attentile_stream* stream);
@@ -126,7 +126,7 @@ ATTENTILE_API attentile_status attentile_v4_attention_backward_plan(
 
 ATTENTILE_API size_t attentile_v4_attention_backward_workspace_bytes(const attentile_plan* plan);
 
-/* `tensors` is as the forward run left it, with its out and lse, and is only read. On Hopper, the
+/* `tensors` is as the forward run left it, with its out and lse, and is only read. On a GPU, the
  * rule of 16 bytes also holds for their gradients. */
 ATTENTILE_API attentile_status attentile_v4_attention_backward_run(
     const attentile_plan* plan, const attentile_v4_attention_tensors* tensors,

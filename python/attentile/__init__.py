@@ -1,4 +1,4 @@
-"""Fast, exact attention for Hopper GPUs and for CPUs."""
+"""Fast, exact attention for NVIDIA GPUs and for CPUs."""
 
 import importlib as _importlib
 import types as _types

@@ -39,14 +39,21 @@ def built_backends() -> list[str]:
     return names.split()
 
 
+def gpu_backend(device: torch.device | None = None) -> str | None:
+    """The back end that serves a CUDA device by default, if this build has one for its kind."""
+    capability = torch.cuda.get_device_capability(device)
+    if capability == (9, 0) and "hopper" in built_backends():
+        return "hopper"
+    return "portable" if capability >= (8, 0) and "portable" in built_backends() else None
+
+
 def selected_backend() -> str:
-    """The back end that ATTENTILE_BACKEND names; else Hopper where it can run, else the CPU."""
+    """The back end that ATTENTILE_BACKEND names; else the GPU's where one can run, else the CPU."""
     if name := os.environ.get("ATTENTILE_BACKEND"):
         return name
-    has_hopper = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
-    return "hopper" if has_hopper and "hopper" in built_backends() else "cpu"
+    return (gpu_backend() if torch.cuda.is_available() else None) or "cpu"
 
 
 def selected_device() -> torch.device:
     """The device whose tensors the selected back end takes."""
-    return torch.device("cuda" if selected_backend() == "hopper" else "cpu")
+    return torch.device("cuda" if selected_backend() in ("hopper", "portable") else "cpu")

@@ -14,18 +14,13 @@
 #include "cpu/sparse.h"
 #include "cpu/sparse_backward.h"
 #include "cpu/two_segment.h"
-#include "hopper/attention.h"
-#include "hopper/indexer_plan.h"
-#include "hopper/nsa_params.h"
-#include "hopper/sparse_backward_params.h"
-#include "hopper/sparse_params.h"
-#include "hopper/two_segment_params.h"
-#include "portable/elementwise.h"
+#include "gpu/device.h"
+#include "gpu/planners.h"
 
 namespace attentile {
 
 // The GPU code built against tests/emulator, in a library of its own.
-ATTENTILE_API extern const Planners kEmulatedHopperPlanners;
+ATTENTILE_API extern const Planners kEmulatedPlanners;
 
 namespace {
 
@@ -49,47 +44,44 @@ constexpr Planners kCpuPlanners{cpu::plan_attention,
                                 cpu::plan_selection,
                                 cpu::plan_selection_backward};
 
+#ifdef ATTENTILE_WITH_GPU
+constexpr const Planners* kPortable = &gpu::kPlanners;
+#else
+constexpr const Planners* kPortable = nullptr;
+#endif
+
 #ifdef ATTENTILE_WITH_HOPPER
-constexpr Planners kHopperPlanners{hopper::plan_attention,
-                                   hopper::plan_backward,
-                                   portable::plan_append,
-                                   portable::plan_merge,
-                                   hopper::plan_fp8_attention,
-                                   portable::plan_prepare_query,
-                                   portable::plan_write_cache,
-                                   portable::plan_compress,
-                                   portable::plan_compress_backward,
-                                   hopper::plan_indexer,
-                                   portable::plan_indexer_loss,
-                                   hopper::plan_topk,
-                                   hopper::plan_sparse_attention,
-                                   hopper::plan_sparse_backward,
-                                   hopper::plan_two_segment_attention,
-                                   portable::plan_pooling,
-                                   hopper::plan_select,
-                                   hopper::plan_selection,
-                                   hopper::plan_selection_backward};
-constexpr const Planners* kHopper = &kHopperPlanners;
+constexpr const Planners* kHopper = &gpu::kPlanners;
 #else
 constexpr const Planners* kHopper = nullptr;
 #endif
 
 #ifdef ATTENTILE_WITH_EMULATOR
-constexpr const Planners* kEmulatedHopper = &kEmulatedHopperPlanners;
+constexpr const Planners* kEmulated = &kEmulatedPlanners;
 #else
-constexpr const Planners* kEmulatedHopper = nullptr;
+constexpr const Planners* kEmulated = nullptr;
 #endif
 
-constexpr std::array<Backend, 3> kBackends{{
-    {ATTENTILE_BACKEND_CPU, "cpu", true, &kCpuPlanners},
-    {ATTENTILE_BACKEND_HOPPER, "hopper", false, kHopper},
-    {ATTENTILE_BACKEND_EMULATED_HOPPER, "emulated-hopper", true, kEmulatedHopper},
+constexpr std::array<Backend, 5> kBackends{{
+    {ATTENTILE_BACKEND_CPU, true, &kCpuPlanners},
+    {ATTENTILE_BACKEND_HOPPER, false, kHopper},
+    {ATTENTILE_BACKEND_PORTABLE, false, kPortable},
+    {ATTENTILE_BACKEND_EMULATED_HOPPER, true, kEmulated},
+    {ATTENTILE_BACKEND_EMULATED_PORTABLE, true, kEmulated},
 }};
+
+attentile_backend backend_for(int32_t device) {
+  if (device == ATTENTILE_DEVICE_CPU) return ATTENTILE_BACKEND_CPU;
+#ifdef ATTENTILE_WITH_HOPPER
+  if (gpu::is_hopper_card(device)) return ATTENTILE_BACKEND_HOPPER;
+#endif
+  return ATTENTILE_BACKEND_PORTABLE;
+}
 
 Status resolve_automatic(int32_t device, attentile_backend& backend) {
   const char* name = std::getenv("ATTENTILE_BACKEND");
   if (name == nullptr || *name == '\0') {
-    backend = device == ATTENTILE_DEVICE_CPU ? ATTENTILE_BACKEND_CPU : ATTENTILE_BACKEND_HOPPER;
+    backend = backend_for(device);
     return {};
   }
   const auto* found = std::ranges::find(kBackends, std::string_view(name), &Backend::name);
@@ -113,11 +105,11 @@ Status select_backend(attentile_backend requested, int32_t device, const Backend
     return invalid_argument("backend is %d; it must be an attentile_backend value", requested);
   }
   if (found->planners == nullptr) {
-    return unsupported("the %s back end is not in this build, which has: %s", found->name,
+    return unsupported("the %s back end is not in this build, which has: %s", found->name(),
                        built_backend_names());
   }
   if (found->takes_host_memory != (device == ATTENTILE_DEVICE_CPU)) {
-    return unsupported("the %s back end takes tensors on %s, but these are on %s", found->name,
+    return unsupported("the %s back end takes tensors on %s, but these are on %s", found->name(),
                        found->takes_host_memory ? "the CPU" : "a CUDA device",
                        found->takes_host_memory ? "a CUDA device" : "the CPU");
   }
@@ -131,7 +123,7 @@ const char* built_backend_names() {
     for (const Backend& backend : kBackends) {
       if (backend.planners == nullptr) continue;
       if (!text.empty()) text += ' ';
-      text += backend.name;
+      text += backend.name();
     }
     return text;
   }();

@@ -16,6 +16,7 @@
 #include "core/problem.h"
 #include "core/sparse.h"
 #include "core/status.h"
+#include "core/token_slots.h"
 
 namespace attentile {
 
@@ -43,52 +44,6 @@ struct SparseBackwardShape {
   int32_t slots;
   int32_t entries;  // the most that a token has
   float scale;
-};
-
-// The slots that one token's entries name. The second segment's entries follow the first's at once.
-class TokenSlots {
- public:
-  static constexpr int32_t kNone = -1;
-
-  ATTENTILE_HOST_DEVICE TokenSlots(const KeySegments& keys, TokenPlace token)
-      : keys_(keys),
-        token_(token),
-        run_(keys.run_at(token)),
-        own_key_(token.token + run_.key_shift),
-        first_(keys.entries(0, token, own_key_)),
-        second_(keys.entries(1, token, own_key_)) {}
-
-  ATTENTILE_HOST_DEVICE int32_t entries() const { return first_.size() + second_.size(); }
-  // Negative if the token sees nothing.
-  ATTENTILE_HOST_DEVICE int32_t position() const {
-    return own_key_ < 0 ? -1 : keys_.position(own_key_);
-  }
-
-  ATTENTILE_HOST_DEVICE int32_t operator[](int32_t entry) const {
-    if (entry < first_.size()) return slot_in<0>(first_.begin + entry);
-    const int32_t slot = slot_in<1>(second_.begin + entry - first_.size());
-    return slot == kNone ? kNone : slot + static_cast<int32_t>(keys_[0].list.slots());
-  }
-
- private:
-  template <int kSegment>
-  ATTENTILE_HOST_DEVICE int32_t slot_in(int32_t key) const {
-    const KeySegment& segment = keys_[kSegment];
-    if (segment.is_listed) {
-      key = segment.list.indices(token_)[key];
-      if (static_cast<uint32_t>(key) >= keys_.index_limit(kSegment, own_key_)) return kNone;
-    }
-    if (!segment.is_paged()) return run_.first_slots[kSegment] + key;
-    const auto* page = reinterpret_cast<const int32_t*>(segment.page_address(run_.sequence, key));
-    return segment.slot_in(*page, key);
-  }
-
-  const KeySegments& keys_;
-  TokenPlace token_;
-  TokenRun run_;
-  int32_t own_key_;
-  Range first_;
-  Range second_;
 };
 
 // Where a slot's row is, in two caches or in their gradients. The strides count bytes.

@@ -19,8 +19,8 @@
 #pragma once
 
 #include "core/status.h"
+#include "gpu/backward_params.h"
 #include "hopper/backward_consumer.h"
-#include "hopper/backward_params.h"
 #include "hopper/backward_producer.h"
 #include "hopper/backward_shared.h"
 #include "hopper/query_sums.h"
@@ -29,7 +29,7 @@
 #include "ptx/tma.h"
 #include "tile/registers.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 ATTENTILE_KERNEL(Config::kThreads)
@@ -83,4 +83,4 @@ Status launch_backward(ptx::Launch launch, const BackwardParams& params) {
   return ptx::launch<attention_backward<Config>>(launch, params);
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -8,11 +8,11 @@
 #include <cstdint>
 
 #include "core/schedule.h"
-#include "hopper/backward_params.h"
+#include "gpu/backward_params.h"
+#include "gpu/block.h"
+#include "gpu/custom_blocks.h"
+#include "gpu/general_scores.h"
 #include "hopper/backward_shared.h"
-#include "hopper/block.h"
-#include "hopper/custom_blocks.h"
-#include "hopper/general_scores.h"
 #include "hopper/query_sums.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
@@ -22,7 +22,7 @@
 #include "tile/registers.h"
 #include "tile/store.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 class BackwardConsumer {
@@ -62,11 +62,6 @@ class BackwardConsumer {
   static constexpr int kEarlySlots = lesser(
       Scores::kSlots, Config::kSpareRegisters > 48 ? 20 : Config::kSpareRegisters / 16 * 4 + 4);
   using EarlyOffsets = float[kEarlySlots];
-
-  // At most 1, which only the LSE's own rounding could make it pass.
-  ATTENTILE_DEVICE static float weight_of(float logit, float lse) {
-    return ptx::exp2_saturated((logit - lse) * kLog2E);
-  }
 
   ATTENTILE_DEVICE const Work& work() const { return shared_.works[slot_at_.stage()]; }
   ATTENTILE_DEVICE int first_row() const { return warpgroup_ * tile::kWarpgroupRows; }
@@ -307,13 +302,7 @@ class BackwardConsumer {
       d_scores.for_each([&](float& value, int row, int slot) {
         value = ptx::fma(value, kept_scale, minus_delta(row, slot));
       });
-      if (params_.score.softcap > 0) {
-        const float inverse_cap = ptx::reciprocal(greater(score.softcap, FLT_MIN));
-        d_scores.for_each([&](float& value, int row, int slot) {
-          const float tanh = weights.at(row, slot) * inverse_cap;
-          value *= ptx::fma(-tanh, tanh, 1.0F);
-        });
-      }
+      if (params_.score.softcap > 0) differentiate_softcap(d_scores, weights, score);
     }
 
     add_score_terms<Element>(weights, score, params_.schedule.tiling.band, place);
@@ -376,4 +365,4 @@ class BackwardConsumer {
   tile::Accumulator<Config::kValueDim> d_values_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -4,17 +4,17 @@
 #include <cstdint>
 
 #include "core/schedule.h"
-#include "hopper/backward_params.h"
+#include "gpu/backward_params.h"
+#include "gpu/block.h"
+#include "gpu/custom_blocks.h"
+#include "gpu/work_queue.h"
 #include "hopper/backward_shared.h"
-#include "hopper/block.h"
-#include "hopper/custom_blocks.h"
-#include "hopper/work_queue.h"
 #include "ptx/mbarrier.h"
 #include "ptx/thread.h"
 #include "ptx/tma.h"
 #include "tile/pipeline.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 class BackwardProducer {
@@ -203,4 +203,4 @@ class BackwardProducer {
   tile::Cursor<1> landed_at_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -4,16 +4,17 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "hopper/backward_params.h"
-#include "hopper/block.h"
+#include "gpu/backward_params.h"
+#include "gpu/block.h"
+#include "gpu/weights.h"
+#include "gpu/work_queue.h"
 #include "hopper/tile_config.h"
-#include "hopper/work_queue.h"
 #include "ptx/math.h"
 #include "ptx/mbarrier.h"
 #include "tile/pipeline.h"
 #include "tile/shared.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // `Row::kShape` is a BackwardShape.
 template <class Row>
@@ -120,9 +121,4 @@ struct BackwardShared {
   }
 };
 
-// A plain kernel's weight is exp2(q·k × scale × log2(e) + offset), in one multiply-add. Under a
-// huge LSE the rounding of those factors would show, so the LSE is subtracted first.
-ATTENTILE_DEVICE bool is_huge(float lse) { return ptx::abs(lse) > 1024 && lse != kInfinity; }
-ATTENTILE_DEVICE float exponent_offset(float lse) { return -kLog2E * lse; }
-
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

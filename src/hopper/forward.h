@@ -17,9 +17,9 @@
 #pragma once
 
 #include "core/status.h"
+#include "gpu/forward_params.h"
 #include "hopper/forward_consumer.h"
 #include "hopper/forward_gatherer.h"
-#include "hopper/forward_params.h"
 #include "hopper/forward_producer.h"
 #include "hopper/forward_shared.h"
 #include "ptx/driver.h"
@@ -27,7 +27,7 @@
 #include "ptx/tma.h"
 #include "tile/registers.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 ATTENTILE_KERNEL(Config::kThreads)
@@ -80,4 +80,4 @@ Status launch_forward(ptx::Launch launch, const ForwardParams& params) {
   return ptx::launch<attention_forward<Config>>(launch, params);
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

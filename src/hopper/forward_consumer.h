@@ -5,10 +5,10 @@
 
 #include "core/schedule.h"
 #include "core/score.h"
-#include "hopper/custom_blocks.h"
-#include "hopper/forward_params.h"
+#include "gpu/custom_blocks.h"
+#include "gpu/forward_params.h"
+#include "gpu/general_scores.h"
 #include "hopper/forward_shared.h"
-#include "hopper/general_scores.h"
 #include "ptx/global.h"
 #include "ptx/thread.h"
 #include "tile/masking.h"
@@ -18,7 +18,7 @@
 #include "tile/softmax.h"
 #include "tile/store.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 class ForwardConsumer {
@@ -310,4 +310,4 @@ class ForwardConsumer {
   tile::Accumulator<Config::kValueDim> output_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -6,17 +6,17 @@
 #include <cstdint>
 
 #include "core/key_source.h"
-#include "hopper/forward_params.h"
+#include "gpu/forward_params.h"
+#include "gpu/work_queue.h"
 #include "hopper/forward_producer.h"
 #include "hopper/forward_shared.h"
-#include "hopper/work_queue.h"
 #include "ptx/async_copy.h"
 #include "ptx/mbarrier.h"
 #include "ptx/thread.h"
 #include "tile/gather.h"
 #include "tile/pipeline.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 class ForwardGatherer {
@@ -159,4 +159,4 @@ class ForwardGatherer {
   Cursor at_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

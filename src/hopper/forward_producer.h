@@ -6,16 +6,16 @@
 
 #include "core/key_source.h"
 #include "core/schedule.h"
-#include "hopper/forward_params.h"
+#include "gpu/forward_params.h"
+#include "gpu/key_walk.h"
+#include "gpu/work_queue.h"
 #include "hopper/forward_shared.h"
-#include "hopper/key_walk.h"
-#include "hopper/work_queue.h"
 #include "ptx/mbarrier.h"
 #include "ptx/thread.h"
 #include "ptx/tma.h"
 #include "tile/pipeline.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // False at the schedule's end, which it passes on to the consumers.
 template <class Config>
@@ -153,4 +153,4 @@ class ForwardProducer {
   tile::Cursor<1> landed_at_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

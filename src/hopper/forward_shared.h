@@ -5,16 +5,16 @@
 #include <type_traits>
 
 #include "core/schedule.h"
-#include "hopper/block.h"
-#include "hopper/forward_params.h"
+#include "gpu/block.h"
+#include "gpu/forward_params.h"
+#include "gpu/work_queue.h"
 #include "hopper/tile_config.h"
-#include "hopper/work_queue.h"
 #include "ptx/mbarrier.h"
 #include "tile/pipeline.h"
 #include "tile/registers.h"
 #include "tile/shared.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // `Row::kShape` is a ForwardShape.
 template <class Row>
@@ -91,4 +91,4 @@ struct ForwardShared {
   }
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

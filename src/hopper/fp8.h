@@ -17,15 +17,15 @@
 #pragma once
 
 #include "core/status.h"
+#include "gpu/fp8_params.h"
 #include "hopper/fp8_consumer.h"
-#include "hopper/fp8_params.h"
 #include "hopper/fp8_producer.h"
 #include "hopper/fp8_shared.h"
 #include "ptx/driver.h"
 #include "ptx/thread.h"
 #include "tile/registers.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 ATTENTILE_KERNEL(Config::kThreads)
@@ -61,4 +61,4 @@ Status launch_fp8(ptx::Launch launch, const Fp8Params& params) {
   return ptx::launch<attention_fp8<Config>>(launch, params);
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

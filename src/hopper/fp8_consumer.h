@@ -5,14 +5,14 @@
 #include <cstdint>
 
 #include "core/quantisation.h"
-#include "hopper/block.h"
-#include "hopper/custom_blocks.h"
-#include "hopper/fp8_output.h"
-#include "hopper/fp8_params.h"
+#include "gpu/block.h"
+#include "gpu/custom_blocks.h"
+#include "gpu/fp8_output.h"
+#include "gpu/fp8_params.h"
+#include "gpu/general_scores.h"
 #include "hopper/fp8_relay.h"
 #include "hopper/fp8_shared.h"
 #include "hopper/fp8_sums.h"
-#include "hopper/general_scores.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
 #include "tile/bytes.h"
@@ -22,7 +22,7 @@
 #include "tile/product.h"
 #include "tile/registers.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 class Fp8Consumer {
@@ -131,12 +131,6 @@ class Fp8Consumer {
     return params_.images.row_scales[work().query_slot * Config::kRows + row_in_tile(row)];
   }
 
-  // An unused row stands in for the work's last token. Heads that share a tile share their mask.
-  ATTENTILE_DEVICE RowIndex masked_row(int row) const {
-    const int32_t token = params_.schedule.tiling.rows.row(row_in_tile(row)).token;
-    return {lesser(work().tokens.begin + token, work().tokens.end - 1), work().head};
-  }
-
   ATTENTILE_DEVICE void release_queries() {
     shared_.q_pipeline.release(q_at_);
     q_at_.advance();
@@ -182,25 +176,8 @@ class Fp8Consumer {
 
   // Hidden scores become -inf.
   ATTENTILE_DEVICE void apply_terms_and_band(Scores& block) const {
-    if (ptx::any_lane(group_.has_terms != 0)) {
-      const float* terms = shared_.k[k_at_.stage()].terms;
-      block.scores.for_each([&](float& score, int row, int slot) {
-        score = ptx::fma(score, block.factor[row], tile::column_value(terms, slot));
-      });
-      block.factor[0] = block.factor[1] = 1;
-    }
-    if (block_.warp_has(Block::kPartial)) {
-      tile::ElementMask<kKeys> mask;
-      set_band(mask, params_.schedule.tiling.band, work().sequence, {masked_row(0), masked_row(1)},
-               block_.first);
-      if constexpr (Config::kCustom) {
-        if (block_.warp_has(Block::kCustom)) {
-          keep_custom_keys(mask, params_.custom_mask, work().sequence.batch,
-                           {masked_row(0), masked_row(1)}, block_.first);
-        }
-      }
-      mask.apply(block.scores, -kInfinity);
-    }
+    if (ptx::any_lane(group_.has_terms != 0)) add_key_terms(block, shared_.k[k_at_.stage()].terms);
+    hide_unseen<Config::kCustom>(block.scores, params_, work(), block_, row_in_tile(0));
   }
 
   ATTENTILE_DEVICE void finish_sums() {
@@ -224,4 +201,4 @@ class Fp8Consumer {
   Fp8Sums<Config> sums_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

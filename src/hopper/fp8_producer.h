@@ -6,20 +6,20 @@
 
 #include "core/fp8.h"
 #include "core/schedule.h"
-#include "hopper/block.h"
-#include "hopper/custom_blocks.h"
-#include "hopper/fp8_images.h"
-#include "hopper/fp8_params.h"
+#include "gpu/block.h"
+#include "gpu/custom_blocks.h"
+#include "gpu/fp8_images.h"
+#include "gpu/fp8_params.h"
+#include "gpu/work_queue.h"
 #include "hopper/fp8_relay.h"
 #include "hopper/fp8_shared.h"
-#include "hopper/work_queue.h"
 #include "ptx/global.h"
 #include "ptx/mbarrier.h"
 #include "ptx/thread.h"
 #include "ptx/tma.h"
 #include "tile/pipeline.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 class Fp8Producer {
@@ -34,7 +34,7 @@ class Fp8Producer {
         work = params_.mask_tiles.assign(work, params_.schedule.tiling, kKeys);
       }
       Fp8Work& posted = shared_.works[slot];
-      post(work, posted);
+      describe_images<Config>(params_, work, Config::kCustom, posted);
       if (work.exists()) cut_to_leg(queue.leg(), queue.relay(), posted);
     });
   }
@@ -90,41 +90,6 @@ class Fp8Producer {
   ATTENTILE_DEVICE bool starts_sum(const Fp8Work& work, int32_t index, int32_t taken) const {
     if (Config::kCustom) return taken == 1 || params_.blocks_in_sum.remainder(taken) == 0;
     return index == work.first_live_block + 1 || params_.blocks_in_sum.remainder(index) == 0;
-  }
-
-  ATTENTILE_DEVICE void post(const Work& work, Fp8Work& posted) const {
-    posted.tokens = {};
-    if (!work.exists()) return;
-    const Tiling& tiling = params_.schedule.tiling;
-    const Sequence& sequence = posted.sequence = work.sequence;
-    posted.head = work.head;
-    posted.k_head = work.k_head;
-    posted.key_slot = params_.images.key_slots.first(work.k_head, sequence.batch, sequence.k_slab);
-
-    const ImageTile tile(work, tiling, params_.images.query_slots);
-    posted.tokens = tile.tokens;
-    posted.query_slot = tile.slot;
-    posted.common_keys = tiling.band.keys_of_all(sequence, tile.tokens);
-    if constexpr (Config::kCustom) {
-      const int32_t first = posted.first_block = work.blocks.first_key / kKeys;
-      posted.blocks = first < 0 ? Range{} : Range{first, first + work.blocks.count};
-      return;
-    }
-
-    Range live{0, sequence.keys};
-    if (params_.images.live_keys != nullptr && !live.empty()) {
-      live = params_.images.live_keys_of(sequence.batch, work.k_head);
-    }
-    posted.first_live_block = live.begin / kKeys;
-    const Range seen = tiling.band.keys_of_any(sequence, tile.tokens).intersect(live);
-    const Range blocks = posted.blocks =
-        seen.empty() ? Range{} : Range{seen.begin / kKeys, ceil_div(seen.end, kKeys)};
-    posted.first_block = blocks.begin;
-    if (Config::kRows == kSpanTokens && params_.diagonal_first) {
-      const int32_t diagonal =
-          diagonal_block(tile.tokens.begin, sequence.queries, ceil_div(sequence.keys, kKeys));
-      if (blocks.contains(diagonal)) posted.first_block = diagonal;
-    }
   }
 
   // Both legs take the block at the cut: the first only for how it moves the softmax's references.
@@ -196,4 +161,4 @@ class Fp8Producer {
   tile::Cursor<Config::kKvStages> kv_at_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -9,10 +9,10 @@
 #include <cstdint>
 
 #include "core/schedule.h"
-#include "hopper/work_queue.h"
+#include "gpu/work_queue.h"
 #include "ptx/thread.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 enum class Leg : uint8_t { kWhole, kFirst, kSecond };
 
@@ -58,4 +58,4 @@ class RelayQueue {
   int32_t turn_;  // the block's index, plus the number of blocks for each wave
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -7,19 +7,20 @@
 
 #include "core/quantisation.h"
 #include "core/sequence.h"
-#include "hopper/block.h"
-#include "hopper/fp8_images.h"
-#include "hopper/fp8_params.h"
+#include "gpu/block.h"
+#include "gpu/fp8_images.h"
+#include "gpu/fp8_params.h"
+#include "gpu/fp8_work.h"
+#include "gpu/work_queue.h"
 #include "hopper/fp8_relay.h"
 #include "hopper/tile_config.h"
-#include "hopper/work_queue.h"
 #include "ptx/mbarrier.h"
 #include "tile/bytes.h"
 #include "tile/pipeline.h"
 #include "tile/registers.h"
 #include "tile/shared.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // `Row::kShape` is an Fp8Shape.
 template <class Row>
@@ -36,23 +37,12 @@ struct Fp8Config : TileConfig<Row, true> {
   using Dot = std::conditional_t<Row::kShape.tile.dtype == ATTENTILE_DTYPE_INT8, int32_t, float>;
 };
 
-struct Fp8Work {
-  Sequence sequence;
-  Range tokens;  // empty: the schedule has ended
-  int32_t head;
-  int32_t k_head;
-  Range common_keys;  // seen by every row
-  Range blocks;       // their indices, or under a custom mask the first and how many; may be empty
-  int32_t first_block;  // in the order that they are taken in
-  int32_t first_live_block;
-  int64_t query_slot;
-  int64_t key_slot;  // of the sequence's block 0
+struct Fp8Work : ImageWork {
   Leg leg;
   int32_t relay;
 
-  // A whole warp calls these.
+  // A whole warp calls this.
   ATTENTILE_DEVICE bool is(Leg kind) const { return ptx::any_lane(leg == kind); }
-  ATTENTILE_DEVICE bool has_keys() const { return ptx::any_lane(!blocks.empty()); }
 };
 
 template <class Config>
@@ -60,11 +50,7 @@ struct Fp8Shared {
   static constexpr int kWidth = Config::kWidth;
   static constexpr int kKeys = Config::kKeys;
 
-  struct Keys {
-    tile::ByteTile<kKeys, kWidth> tile;
-    KeyGroup groups[kKeyGroups];
-    float terms[kKeys];
-  };
+  using Keys = KeyImage<kKeys, kWidth>;
   static_assert(offsetof(Keys, groups) == Config::kImages.key_groups_offset() &&
                 offsetof(Keys, terms) == Config::kImages.key_terms_offset());
   static_assert(Config::kQStages + 3 <= kWorkSlots);
@@ -94,4 +80,4 @@ struct Fp8Shared {
   }
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

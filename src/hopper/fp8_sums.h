@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "hopper/fp8_images.h"
+#include "gpu/fp8_images.h"
 #include "hopper/fp8_shared.h"
 #include "ptx/global.h"
 #include "ptx/math.h"
@@ -16,7 +16,7 @@
 #include "tile/product.h"
 #include "tile/registers.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 class Fp8Sums {
@@ -44,7 +44,10 @@ class Fp8Sums {
     weigh_words<0, Config::kWordsInTurn>(block, softmax, params.bit_exp);
     midway();
     weigh_words<Config::kWordsInTurn, kKeys / 8>(block, softmax, params.bit_exp);
-    if constexpr (Config::kRepairs) find_residuals(block, softmax, params.repair_tau);
+    if constexpr (Config::kRepairs) {
+      softmax.find_residuals(block, weights_, params.repair_tau, repaired_weight_);
+      residuals_.round_from(block.scores);
+    }
   }
 
   ATTENTILE_DEVICE void start(uint32_t stage, bool accumulate) {
@@ -163,17 +166,6 @@ class Fp8Sums {
     }
   }
 
-  ATTENTILE_DEVICE void find_residuals(tile::ScaledScores<kKeys>& block,
-                                       const tile::Fp8Softmax& softmax, float tau) {
-    block.scores.for_each([&](float& residual, int row, int slot) {
-      const float exact = lesser(ptx::exp2(softmax.exponent(block, row, slot)), kLargestE4m3);
-      const float rounded = weights_.at(row, slot);
-      residual = rounded >= tau ? exact - rounded : 0.0F;
-      repaired_weight_[row] += residual;
-    });
-    residuals_.round_from(block.scores);
-  }
-
   Fp8Shared<Config>& shared_;
   int warp_;  // among the consumers'
   tile::Fp8Operand<kKeys> weights_;
@@ -189,4 +181,4 @@ class Fp8Sums {
   float repaired_weight_[kThreadRows];  // of this thread's residuals only
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -14,8 +14,9 @@
 #include <cstdint>
 
 #include "core/numeric.h"
-#include "hopper/indexer_params.h"
-#include "hopper/indexer_walk.h"
+#include "gpu/indexer_fill.h"
+#include "gpu/indexer_params.h"
+#include "gpu/indexer_walk.h"
 #include "ptx/async_copy.h"
 #include "ptx/driver.h"
 #include "ptx/global.h"
@@ -28,7 +29,7 @@
 #include "tile/registers.h"
 #include "tile/shared.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 namespace {
 
 using tile::kThreadRows;
@@ -111,27 +112,6 @@ ATTENTILE_DEVICE void load_keys(const IndexerParams& params, Shared<kColumns>& s
         ptx::sync_warp();
         at.advance();
       }
-    }
-  }
-}
-
-// If rows are few, several warps share each.
-ATTENTILE_DEVICE void fill_outside_ranges(const LogitsCall& call, int own_warp) {
-  const int32_t warps = ptx::block_count() * kFillingWarps;
-  const int32_t warp = ptx::block_index() * kFillingWarps + own_warp;
-  const int32_t row_warps = greater(warps / call.rows.size(), 1);
-  const int32_t teams = warps / row_warps;
-  if (warp / row_warps >= teams) return;
-  const int32_t first = warp % row_warps * kWarpThreads + ptx::lane_index();
-  const int32_t step = row_warps * kWarpThreads;
-  for (int32_t row = call.rows.begin + warp / row_warps; row < call.rows.end; row += teams) {
-    const RowPlace at = call.ranges.place(row);
-    uint32_t ignored = 0;
-    const Range live = call.columns(call.scored(at, ignored));
-    float* const out = call.out.row(at);
-    for (int32_t column = first; column < live.begin; column += step) out[column] = -kInfinity;
-    for (int32_t column = live.end + first; column < call.filled_columns; column += step) {
-      out[column] = -kInfinity;
     }
   }
 }
@@ -336,7 +316,7 @@ void indexer_logits(const ATTENTILE_GRID_CONSTANT IndexerParams params) {
     if (warp == 0) {
       load_keys(params, shared, walk);
     } else if (params.call.filled_columns > 0) {
-      fill_outside_ranges(params.call, warp - 1);
+      fill_outside_ranges<kFillingWarps>(params.call, warp - 1);
     }
   } else {
     if constexpr (kMovesRegisters) ptx::grow_registers<232>();
@@ -359,4 +339,4 @@ Status launch_indexer(ptx::Launch launch, const IndexerParams& params) {
   return launch_with<256>(launch, params);
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "gpu/backward_support.h"
 #include "hopper/backward_shared.h"
-#include "hopper/backward_support.h"
 #include "ptx/mbarrier.h"
 #include "ptx/thread.h"
 #include "ptx/tma.h"
@@ -14,7 +14,7 @@
 #include "tile/product.h"
 #include "tile/registers.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // A square's place, in 64s.
 template <class Config>
@@ -119,4 +119,4 @@ ATTENTILE_DEVICE void send_query_sums(const BackwardRows& rows, BackwardShared<C
   }
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -1,13 +1,13 @@
 // Launches the sparse kernel that a row of the table names.
 #pragma once
 
+#include "gpu/sparse_params.h"
 #include "hopper/sparse_few.h"
 #include "hopper/sparse_many.h"
-#include "hopper/sparse_params.h"
 #include "hopper/tile_config.h"
 #include "ptx/driver.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 Status launch_sparse(ptx::Launch launch, const SegmentParams& all) {
@@ -26,4 +26,4 @@ Status launch_sparse(ptx::Launch launch, const SegmentParams& all) {
   }
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

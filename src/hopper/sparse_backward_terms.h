@@ -17,7 +17,7 @@
 
 #include <cstdint>
 
-#include "hopper/sparse_backward_params.h"
+#include "gpu/sparse_backward_params.h"
 #include "ptx/async_copy.h"
 #include "ptx/gather.h"
 #include "ptx/math.h"
@@ -27,7 +27,10 @@
 #include "tile/product.h"
 #include "tile/store.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
+
+inline constexpr int kTermHeads = term_heads(true);
+inline constexpr int kTermEntries = 64;  // of a step
 
 template <class Element, int kWidth>
 struct TermsShared {
@@ -396,4 +399,4 @@ void write_terms(const ATTENTILE_GRID_CONSTANT SparseBackwardParams params) {
   }
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

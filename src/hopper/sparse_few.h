@@ -13,18 +13,18 @@
 
 #include <cstdint>
 
+#include "gpu/sparse_params.h"
+#include "gpu/sparse_rotation.h"
 #include "hopper/sparse_fp8_loader.h"
-#include "hopper/sparse_params.h"
 #include "hopper/sparse_queries.h"
 #include "hopper/sparse_ring.h"
-#include "hopper/sparse_rotation.h"
 #include "hopper/sparse_v4_loader.h"
 #include "ptx/matrix.h"
 #include "ptx/thread.h"
 #include "tile/product.h"
 #include "tile/softmax.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 struct FewHeadsShared {
@@ -354,4 +354,4 @@ void sparse_few_heads(const ATTENTILE_GRID_CONSTANT typename Config::Params para
   }
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -5,15 +5,15 @@
 #include <cstdint>
 
 #include "core/cache_formats.h"
+#include "gpu/sparse_params.h"
 #include "hopper/sparse_loader.h"
-#include "hopper/sparse_params.h"
 #include "hopper/sparse_ring.h"
 #include "ptx/gather.h"
 #include "ptx/thread.h"
 #include "tile/scaled_fp8.h"
 #include "tile/shared.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // Codes wait in registers, so shared memory is written once. A group is 128 channels, and so one
 // scale, of the warp's rows.
@@ -209,4 +209,4 @@ ATTENTILE_DEVICE void load_listed_keys(const SparseParams& params,
   }
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -4,14 +4,14 @@
 
 #include <cstdint>
 
-#include "hopper/sparse_params.h"
+#include "gpu/sparse_params.h"
 #include "hopper/sparse_ring.h"
 #include "hopper/sparse_walk.h"
 #include "ptx/gather.h"
 #include "ptx/thread.h"
 #include "tile/shared.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // A warp's rows of the ring.
 template <class Config>
@@ -130,4 +130,4 @@ class PlainLoader : PlainRows<Config> {
   }
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

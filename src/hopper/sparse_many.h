@@ -20,11 +20,11 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "gpu/sparse_params.h"
+#include "gpu/sparse_rotation.h"
 #include "hopper/sparse_fp8_loader.h"
-#include "hopper/sparse_params.h"
 #include "hopper/sparse_queries.h"
 #include "hopper/sparse_ring.h"
-#include "hopper/sparse_rotation.h"
 #include "hopper/sparse_v4_loader.h"
 #include "ptx/global.h"
 #include "ptx/remote.h"
@@ -35,7 +35,7 @@
 #include "tile/softmax.h"
 #include "tile/store.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 struct ManyHeadsShared {
@@ -435,4 +435,4 @@ void sparse_many_heads(const ATTENTILE_GRID_CONSTANT typename Config::Params par
   if constexpr (Config::kPaired) ptx::sync_cluster();  // the partner still releases tiles here
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "hopper/sparse_params.h"
+#include "gpu/sparse_params.h"
 #include "hopper/sparse_ring.h"
 #include "ptx/gather.h"
 #include "ptx/streaming.h"
@@ -12,7 +12,7 @@
 #include "tile/shared.h"
 #include "tile/store.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Params>
 class SparseQueries {
@@ -123,4 +123,4 @@ class SparseQueries {
   SparseWork work_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "hopper/sparse_params.h"
+#include "gpu/sparse_params.h"
 #include "hopper/wide_cursor.h"
 #include "ptx/async_copy.h"
 #include "ptx/mbarrier.h"
@@ -13,7 +13,7 @@
 #include "tile/registers.h"
 #include "tile/shared.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 inline constexpr int kHalfChannels = kLatentChannels / 2;
 
@@ -131,4 +131,4 @@ class SparseHandOver {
   tile::Pipeline<WideCursor::kHalves> pipeline_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -5,14 +5,14 @@
 #include <cstdint>
 
 #include "core/key_segments.h"
-#include "hopper/sparse_params.h"
+#include "gpu/sparse_params.h"
 #include "hopper/sparse_ring.h"
 #include "ptx/gather.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
 #include "tile/registers.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // A round is a block for each warp. A batch has one of the first segment and four of the second,
 // which is all that DeepSeek-V4's selecting layers have.
@@ -299,4 +299,4 @@ class SegmentWalk {
   uint32_t pending_ = 0;  // a bit for each block of this batch yet to be taken, from the top
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -4,8 +4,8 @@
 #include <cstdint>
 
 #include "core/cache_formats.h"
+#include "gpu/sparse_params.h"
 #include "hopper/sparse_loader.h"
-#include "hopper/sparse_params.h"
 #include "hopper/sparse_ring.h"
 #include "hopper/sparse_segment_walk.h"
 #include "ptx/gather.h"
@@ -14,7 +14,7 @@
 #include "tile/scaled_fp8.h"
 #include "tile/shared.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 class PlainSegmentLoader : PlainRows<Config> {
@@ -196,4 +196,4 @@ ATTENTILE_DEVICE void load_segments(const SegmentParams& params,
   }
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

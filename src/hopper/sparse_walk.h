@@ -4,12 +4,12 @@
 
 #include <cstdint>
 
-#include "hopper/sparse_params.h"
+#include "gpu/sparse_params.h"
 #include "ptx/gather.h"
 #include "ptx/thread.h"
 #include "tile/registers.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 struct ListedKeys {
   enum class Place : uint32_t { kInsideWork, kOpensWork, kPastAllWorks };
@@ -130,4 +130,4 @@ class ListWalk {
   int32_t slots_[2]{};
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -1,18 +1,17 @@
 // How a persistent block divides into one producer warpgroup and a consumer for each 64 rows.
 #pragma once
 
-#include <type_traits>
-
 #include "core/numeric.h"
-#include "hopper/tile_choice.h"
+#include "gpu/shape_types.h"
+#include "gpu/tile_choice.h"
 #include "tile/registers.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // `Row::kShape.tile` is a TileShape.
 template <class Row, bool kBusyProducer = Row::kShape.tile.general>
 struct TileConfig {
-  using Element = std::conditional_t<Row::kShape.tile.dtype == ATTENTILE_DTYPE_BF16, Bf16, Fp16>;
+  using Element = ElementOf<Row::kShape.tile.dtype>;
   static constexpr int kHeadDim = Row::kShape.tile.head_dim;
   static constexpr int kValueDim = Row::kShape.tile.value_dim;
   static constexpr int kRows = Row::kShape.tile.rows;
@@ -31,11 +30,4 @@ struct TileConfig {
       (65536 / kThreads / 8 * 8 * (1 + kConsumers) - kProducerRegisters) / kConsumers / 8 * 8;
 };
 
-struct Absent {};
-
-template <bool kPresent, class T>
-using Optional = std::conditional_t<kPresent, T, Absent>;
-
-inline constexpr size_t kMostSharedBytes = size_t{227} * 1024;
-
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -13,7 +13,7 @@
 #include "tile/product.h"
 #include "tile/softmax.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Element>
 class TwoSegmentConsumer {
@@ -254,4 +254,4 @@ class TwoSegmentConsumer {
   tile::Accumulator<kSegmentPanel> output_[Shared::kOwnChannelPanels];
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

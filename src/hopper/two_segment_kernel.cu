@@ -26,7 +26,7 @@
 #include "ptx/thread.h"
 #include "tile/softmax.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 namespace {
 
 constexpr int kConsumerWarps = 8;
@@ -120,4 +120,4 @@ Status launch_two_segment(ptx::Launch launch, attentile_dtype dtype,
                                        : ptx::launch<two_segment_attention<Fp16>>(launch, params);
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -10,7 +10,7 @@
 #include "ptx/tma.h"
 #include "tile/pipeline.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Element>
 class TwoSegmentLoader {
@@ -121,4 +121,4 @@ class TwoSegmentLoader {
   tile::Cursor<Shared::kStages> at_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -7,7 +7,7 @@
 #include "core/two_segment.h"
 #include "ptx/host_types.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // The side of the square panels that the kernel loads and multiplies.
 inline constexpr int kSegmentPanel = 64;
@@ -56,6 +56,4 @@ struct TwoSegmentParams {
 Status launch_two_segment(ptx::Launch launch, attentile_dtype dtype,
                           const TwoSegmentParams& params);
 
-TwoSegmentPlan::Planner plan_two_segment_attention;
-
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -3,11 +3,11 @@
 #include <memory>
 #include <string>
 
-#include "hopper/plan_parts.h"
+#include "gpu/plan_parts.h"
 #include "hopper/two_segment_params.h"
 #include "ptx/driver.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 namespace {
 
 constexpr int kLargestCluster = 8;
@@ -55,7 +55,7 @@ class Plan final : public TwoSegmentPlan {
   size_t workspace_bytes() const override { return 0; }
 
   std::string describe() const override {
-    return std::string("backend=") + kBackendName +
+    return describe_backend(problem().backend) +
            " kernel=two_segment splits=" + std::to_string(splits_) +
            " blocks=" + std::to_string(blocks_);
   }
@@ -121,17 +121,13 @@ class Plan final : public TwoSegmentPlan {
 
 }  // namespace
 
-Status plan_two_segment_attention(const TwoSegmentProblem& problem,
-                                  std::unique_ptr<TwoSegmentPlan>& plan) {
-  AttentionProblem dense{};
-  dense.device = problem.device;
-  dense.dtype = problem.dtype;
+Status plan_two_segment(const TwoSegmentProblem& problem, std::unique_ptr<TwoSegmentPlan>& plan) {
   ptx::DeviceInfo device{};
-  ATTENTILE_TRY(admit_problem(dense, device));
+  ATTENTILE_TRY(admit_operator(problem, 0, device));
   const bool may_split = problem.batch * row_tiles(problem) < kTokenLimit / kLargestCluster;
   plan = std::make_unique<Plan>(problem,
                                 may_split ? choose_splits(problem, device.multiprocessors) : 1);
   return {};
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

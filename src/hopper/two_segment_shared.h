@@ -9,7 +9,7 @@
 #include "tile/registers.h"
 #include "tile/shared.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // Consumer c scores the keys of panels 2 c and 2 c + 1 of a step, and sums the channels of every
 // second panel from panel c.
@@ -59,4 +59,4 @@ ATTENTILE_DEVICE uintptr_t value_row(const TwoSegmentParams& params, int32_t bat
              (batch * params.v.strides.batch + channel * params.v.strides.head + first_key);
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

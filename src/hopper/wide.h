@@ -15,8 +15,8 @@
 // Bound. Memory up to 32 rows for each key head; from 64, the tensor cores and the card's power.
 #pragma once
 
-#include "hopper/decode_params.h"
-#include "hopper/share_walk.h"
+#include "gpu/decode_params.h"
+#include "gpu/share_walk.h"
 #include "hopper/tile_config.h"
 #include "hopper/wide_loader.h"
 #include "hopper/wide_output.h"
@@ -25,7 +25,7 @@
 #include "ptx/driver.h"
 #include "ptx/thread.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 ATTENTILE_KERNEL(Config::kThreads)
@@ -67,4 +67,4 @@ Status launch_wide(ptx::Launch launch, const DecodeParams& params) {
   return ptx::launch<attention_wide<Config>>(launch, params);
 }
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

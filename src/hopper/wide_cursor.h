@@ -6,7 +6,7 @@
 #include "ptx/thread.h"
 #include "tile/pipeline.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // A tile of Q, K or V takes two halves from one ring and its extra columns from another. Those need
 // no barrier: they come with the first half, whose place is free only when their own is.
@@ -34,4 +34,4 @@ class WideCursor {
   tile::Cursor<kExtras> extra_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -3,15 +3,15 @@
 
 #include <cstdint>
 
-#include "hopper/decode_keys.h"
-#include "hopper/decode_params.h"
+#include "gpu/decode_keys.h"
+#include "gpu/decode_params.h"
 #include "hopper/wide_shared.h"
 #include "ptx/async_copy.h"
 #include "ptx/thread.h"
 #include "tile/gather.h"
 #include "tile/pipeline.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 class WideLoader {
@@ -125,4 +125,4 @@ class WideLoader {
   WideCursor at_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -4,15 +4,15 @@
 
 #include <cstdint>
 
-#include "hopper/decode_params.h"
-#include "hopper/decode_results.h"
+#include "gpu/decode_params.h"
+#include "gpu/decode_results.h"
 #include "hopper/wide_shared.h"
 #include "ptx/thread.h"
 #include "tile/pipeline.h"
 #include "tile/product.h"
 #include "tile/store.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 class WideOutput {
@@ -106,4 +106,4 @@ class WideOutput {
   tile::Accumulator<kQuarter> output_[2];
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

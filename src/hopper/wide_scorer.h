@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
-#include "hopper/decode_params.h"
-#include "hopper/decode_results.h"
-#include "hopper/decode_scores.h"
+#include "gpu/decode_params.h"
+#include "gpu/decode_results.h"
+#include "gpu/decode_scores.h"
 #include "hopper/wide_shared.h"
 #include "ptx/thread.h"
 #include "tile/gather.h"
@@ -13,7 +13,7 @@
 #include "tile/product.h"
 #include "tile/softmax.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 template <class Config>
 class WideScorer {
@@ -184,4 +184,4 @@ class WideScorer {
   tile::Operand<Element, Config::kHalf> second_queries_;
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -4,16 +4,16 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "hopper/decode_keys.h"
-#include "hopper/decode_params.h"
+#include "gpu/decode_keys.h"
+#include "gpu/decode_params.h"
+#include "gpu/work_ring.h"
 #include "hopper/wide_cursor.h"
-#include "hopper/work_ring.h"
 #include "ptx/mbarrier.h"
 #include "tile/pipeline.h"
 #include "tile/registers.h"
 #include "tile/shared.h"
 
-namespace attentile::hopper {
+namespace attentile::gpu::hopper {
 
 // `Row::kShape` is a DecodeShape.
 template <class Row>
@@ -70,4 +70,4 @@ struct WideShared {
   }
 };
 
-}  // namespace attentile::hopper
+}  // namespace attentile::gpu::hopper

@@ -13,7 +13,7 @@
 #include "ptx/driver.h"
 #include "ptx/thread.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 namespace {
 
 struct Side {
@@ -199,9 +199,9 @@ Status plan_append(const AppendProblem& problem, std::unique_ptr<AppendPlan>& pl
     return unsupported("dtype is fp32; append_kv on the GPU takes bf16 or fp16");
   }
   Grid grid;
-  ATTENTILE_TRY(grid.fit(problem.device));
+  ATTENTILE_TRY(grid.fit(problem.backend, problem.device));
   plan = std::make_unique<Plan>(problem, grid);
   return {};
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

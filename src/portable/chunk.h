@@ -11,7 +11,7 @@
 #include "ptx/math.h"
 #include "ptx/thread.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 
 // A chunk has this many channels where every tensor's layout allows it, and otherwise one.
 inline constexpr int kWideChunk = 8;
@@ -86,4 +86,4 @@ ATTENTILE_DEVICE Chunk<Element, kChannels> rounded(const Floats<kChannels>& wide
   }
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

@@ -18,7 +18,7 @@
 #include "ptx/driver.h"
 #include "ptx/thread.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 namespace {
 
 constexpr int kHeavySlices = kPoolWarps;
@@ -56,6 +56,19 @@ struct Shared {
   Quad d_bias[kMostSliceMembers][kPoolThreads];
 };
 
+ATTENTILE_DEVICE int32_t part_of(const Params& params, const PoolRole& role) {
+  return role.cluster * params.tile_entries + role.entry;
+}
+
+// The thread's sum for one of its members. If those are many, it lies where it will end.
+ATTENTILE_DEVICE Quad& d_bias_of(const Params& params, const PoolRole& role, int member) {
+  if (role.members.size() > kMostSliceMembers) {
+    return reinterpret_cast<Quad&>(
+        params.sums[params.sums_at(part_of(params, role), member, role.strip)]);
+  }
+  return ptx::shared_storage<Shared>().d_bias[member - role.members.begin][ptx::thread_index()];
+}
+
 ATTENTILE_DEVICE void add_to(Quad& sum, const Quad& term) {
   sum = quad_of([&](int i) { return sum.at[i] + term.at[i]; });
 }
@@ -80,7 +93,6 @@ template <class Element>
 ATTENTILE_DEVICE void write_members(const Params& params, const PoolRole& role,
                                     const NewTokens& tokens, int32_t entry, const Pool& pool,
                                     const Quad& d_means) {
-  auto& shared = ptx::shared_storage<Shared>();
   const Pooling& pooling = params.map.pooling();
   const Quad means = pool.means();
   const Quad inverses = pool.inverse_sums();
@@ -104,7 +116,7 @@ ATTENTILE_DEVICE void write_members(const Params& params, const PoolRole& role,
       };
       store(params.gradients.d_content, d_content);
       store(params.gradients.d_gate, d_gate);
-      add_to(shared.d_bias[first + member - role.members.begin][ptx::thread_index()], d_gate);
+      add_to(d_bias_of(params, role, first + member), d_gate);
     }
   }
 }
@@ -142,13 +154,12 @@ ATTENTILE_DEVICE void differentiate_tile(const Params& params, const PoolRole& r
 template <class Element>
 ATTENTILE_KERNEL(kResidentBlocks* kPoolThreads)
 void compress_backward(const ATTENTILE_GRID_CONSTANT Params params) {
-  auto& d_bias = ptx::shared_storage<Shared>().d_bias;
   const CompressMap& map = params.map;
   const PoolRole role(params.tiling);
-  const int thread = ptx::thread_index();
-  for (int member = 0; member < role.members.size(); ++member) d_bias[member][thread] = {};
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
+  for (int member = role.members.begin; member < role.members.end; ++member)
+    d_bias_of(params, role, member) = {};
 
   LoadedPairs loaded_gains;
   if (map.tensors().norm_weight != nullptr) {
@@ -162,10 +173,10 @@ void compress_backward(const ATTENTILE_GRID_CONSTANT Params params) {
     if (!tile.entries.empty()) differentiate_tile<Element>(params, role, tile, gains, d_gains);
   }
 
-  const int32_t part = role.cluster * params.tile_entries + role.entry;
+  const int32_t part = part_of(params, role);
   for (int member = role.members.begin; member < role.members.end; ++member) {
     store_chunk(params.sums, params.sums_at(part, member, role.strip),
-                d_bias[member - role.members.begin][thread]);
+                d_bias_of(params, role, member));
   }
   if (role.members.begin != 0) return;
   store_chunk(params.sums, params.sums_at(part, map.pooling().members(), role.strip), d_gains);
@@ -237,11 +248,14 @@ class Plan final : public CompressBackwardPlan {
   Plan(const CompressProblem& problem, const Grid& grid)
       : CompressBackwardPlan(problem),
         pooling_(problem),
-        tiling_(pooling_, kHeavySlices),
+        tiling_(pooling_, kHeavySlices, problem.backend),
         tiles_(CompressMap::count_tiles(problem, tiling_.tile_entries())) {
     const int32_t blocks =
         narrow(grid.resident_threads() / kMultiprocessorThreads) * kResidentBlocks;
-    clusters_ = lesser(tiles_, greater(tiling_.cluster_blocks.quotient(blocks), 1));
+    // So that the parts' sums stay modest where a block takes several heavy entries.
+    const int32_t parts_each =
+        tiling_.slice_members > kMostSliceMembers ? 2 * tiling_.tile_entries() : 1;
+    clusters_ = lesser(tiles_, greater(tiling_.cluster_blocks.quotient(blocks) / parts_each, 1));
   }
 
   std::string describe() const override {
@@ -313,9 +327,9 @@ class Plan final : public CompressBackwardPlan {
 Status plan_compress_backward(const CompressProblem& problem,
                               std::unique_ptr<CompressBackwardPlan>& plan) {
   Grid grid;
-  ATTENTILE_TRY(grid.fit(problem.device));
+  ATTENTILE_TRY(grid.fit(problem.backend, problem.device));
   plan = std::make_unique<Plan>(problem, grid);
   return {};
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

@@ -18,7 +18,7 @@
 #include "ptx/driver.h"
 #include "ptx/thread.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 namespace {
 
 // Then a block has two entries of ratio 128, which share their loads of the bias through L1.
@@ -122,7 +122,7 @@ class Plan final : public CompressPlan {
   std::string describe() const override { return describe_plan(problem().backend, "compress"); }
 
   Status run(const CompressTensors& tensors, const Stream& stream) const override {
-    const PoolTiling tiling(Pooling(problem()), kHeavySlices);
+    const PoolTiling tiling(Pooling(problem()), kHeavySlices, problem().backend);
     const int64_t tiles = CompressMap::count_tiles(problem(), tiling.tile_entries());
     if (tiles == 0) return {};
     ATTENTILE_TRY(check_input_layouts(problem(), tensors));
@@ -156,9 +156,9 @@ class Plan final : public CompressPlan {
 }  // namespace
 
 Status plan_compress(const CompressProblem& problem, std::unique_ptr<CompressPlan>& plan) {
-  ATTENTILE_TRY(Grid().fit(problem.device));
+  ATTENTILE_TRY(Grid().fit(problem.backend, problem.device));
   plan = std::make_unique<Plan>(problem);
   return {};
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

@@ -3,7 +3,7 @@
 //   ratio 4    A warp takes all eight members, and a block has every strip of its entries.
 //   ratio 128  A warp takes a slice of the members, and a block has one strip of its entries. The
 //              blocks of a cluster have the other strips, so that a lone entry is not left to one
-//              multiprocessor.
+//              multiprocessor. Without clusters, it is as for ratio 4.
 //
 // The order of the arithmetic is fixed by the members' numbers alone.
 #pragma once
@@ -12,13 +12,14 @@
 #include <cstdint>
 
 #include "core/compress.h"
+#include "gpu/device.h"
 #include "portable/octet.h"
 #include "portable/strip.h"
 #include "ptx/math.h"
 #include "ptx/remote.h"
 #include "ptx/thread.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 
 inline constexpr int kPoolWarps = 8;
 inline constexpr int kPoolThreads = kPoolWarps * kWarpLanes;
@@ -32,12 +33,12 @@ struct PoolTiling {
   Divisor entry_warps;
   Divisor cluster_blocks;
 
-  PoolTiling(const Pooling& pooling, int heavy_slices)
+  PoolTiling(const Pooling& pooling, int heavy_slices, attentile_backend backend)
       : strips(pooling.head_dim / kStripChannels),
-        slices(pooling.overlaps() ? 1 : heavy_slices),
+        slices(pooling.overlaps() || !is_hopper(backend) ? 1 : heavy_slices),
         slice_members(pooling.members() / slices),
-        entry_warps(pooling.overlaps() ? strips : slices),
-        cluster_blocks(pooling.overlaps() ? 1 : strips) {}
+        entry_warps(slices == 1 ? strips : slices),
+        cluster_blocks(slices == 1 ? 1 : strips) {}
 
   int32_t tile_entries() const { return kPoolWarps / entry_warps.value(); }
 };
@@ -242,4 +243,4 @@ inline Status check_input_layouts(const CompressProblem& problem, const Compress
   return check_row_alignment("rotary_table", tensors.rotary_table, problem.rotary_dtype);
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

@@ -8,7 +8,7 @@
 #include "core/status.h"
 #include "ptx/host_types.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 
 // Addresses and strides are multiples of 16 bytes, and `columns` of 8.
 struct Conversion {
@@ -41,4 +41,4 @@ struct Narrowing : Conversion {
 Status launch_widening(ptx::Launch launch, const Widening& params);
 Status launch_narrowing(ptx::Launch launch, const Narrowing& params);
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

@@ -9,7 +9,7 @@
 #include "ptx/thread.h"
 #include "tile/fp8.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 namespace {
 
 struct Place {
@@ -126,4 +126,4 @@ Status launch_narrowing(ptx::Launch launch, const Narrowing& params) {
                                                    : ptx::launch<narrow_rows<Fp16>>(launch, params);
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

@@ -7,7 +7,7 @@
 #include "core/pooling.h"
 #include "core/preparation.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 
 AppendPlan::Planner plan_append;
 LossPlan::Planner plan_indexer_loss;
@@ -18,4 +18,4 @@ WritePlan::Planner plan_write_cache;
 CompressPlan::Planner plan_compress;
 CompressBackwardPlan::Planner plan_compress_backward;
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

@@ -7,10 +7,11 @@
 #include "core/numeric.h"
 #include "core/problem.h"
 #include "core/status.h"
+#include "gpu/device.h"
 #include "ptx/driver.h"
 #include "ptx/thread.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 
 inline constexpr int kThreads = 256;
 
@@ -26,13 +27,9 @@ ATTENTILE_DEVICE int64_t grid_threads() { return int64_t{ptx::block_count()} * k
 class Grid {
  public:
   // Refuses a card that the kernels are not built for.
-  Status fit(int32_t device) {
+  Status fit(attentile_backend backend, int32_t device) {
     ptx::DeviceInfo info{};
-    ATTENTILE_TRY(ptx::query_device(device, info));
-    if (info.compute_capability != 90) {
-      return unsupported("device %d has compute capability %d.%d; this build takes 9.0", device,
-                         info.compute_capability / 10, info.compute_capability % 10);
-    }
+    ATTENTILE_TRY(admit_device(backend, device, info));
     resident_threads_ = int64_t{info.multiprocessors} * kMultiprocessorThreads;
     return {};
   }
@@ -54,8 +51,7 @@ class Grid {
 };
 
 inline std::string describe_plan(attentile_backend backend, const char* kernel) {
-  const char* name = backend == ATTENTILE_BACKEND_HOPPER ? "hopper" : "emulated-hopper";
-  return std::string("backend=") + name + " kernel=" + kernel;
+  return describe_backend(backend) + " kernel=" + kernel;
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

@@ -17,7 +17,7 @@
 #include "ptx/thread.h"
 #include "tile/softmax.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 namespace {
 
 // For each multiprocessor: 248 MiB on 132 of them, which holds a token each at 240k keys.
@@ -154,7 +154,7 @@ Status plan_indexer_loss(const LossProblem& problem, std::unique_ptr<LossPlan>& 
     return unsupported("dtype is fp32; on a GPU the indexer's loss takes bf16 or fp16");
   }
   Grid grid;
-  ATTENTILE_TRY(grid.fit(problem.device));
+  ATTENTILE_TRY(grid.fit(problem.backend, problem.device));
   const int32_t multiprocessors = narrow(grid.resident_threads() / kMultiprocessorThreads);
   if (problem.dtype == ATTENTILE_DTYPE_BF16) {
     plan = std::make_unique<Plan<Bf16>>(problem, grid, multiprocessors);
@@ -164,4 +164,4 @@ Status plan_indexer_loss(const LossProblem& problem, std::unique_ptr<LossPlan>& 
   return {};
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

@@ -21,7 +21,7 @@
 #include "tile/shared.h"
 #include "tile/warp_product.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 
 inline constexpr int kIndexKeys = kLossWarps * tile::kWarpRows;
 
@@ -182,4 +182,4 @@ void differentiate_queries(const ATTENTILE_GRID_CONSTANT LossCall call) {
   }
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

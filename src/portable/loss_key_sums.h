@@ -19,7 +19,7 @@
 #include "tile/registers.h"
 #include "tile/shared.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 
 // The power of two at or below a magnitude, limited so that its inverse is a normal number too.
 struct Binade {
@@ -148,4 +148,4 @@ void round_key_sums(const ATTENTILE_GRID_CONSTANT KeySumCall params) {
   }
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

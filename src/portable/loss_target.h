@@ -18,7 +18,7 @@
 #include "tile/softmax.h"
 #include "tile/warp_product.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 
 inline constexpr int kTargetWarps = 8;
 inline constexpr int kTargetKeys = 32;
@@ -210,4 +210,4 @@ void find_log_masses(const ATTENTILE_GRID_CONSTANT LossCall call) {
   }
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

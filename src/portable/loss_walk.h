@@ -12,7 +12,7 @@
 #include "tile/shared.h"
 #include "tile/warp_product.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 
 // Every block has at least these warps, and they load its keys.
 inline constexpr int kLossWarps = 4;
@@ -100,4 +100,4 @@ struct KeyStages {
   }
 };
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

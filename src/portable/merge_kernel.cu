@@ -11,7 +11,7 @@
 #include "ptx/math.h"
 #include "ptx/thread.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 namespace {
 
 struct Params {
@@ -106,9 +106,9 @@ class Plan final : public MergePlan {
 
 Status plan_merge(const MergeProblem& problem, std::unique_ptr<MergePlan>& plan) {
   Grid grid;
-  ATTENTILE_TRY(grid.fit(problem.device));
+  ATTENTILE_TRY(grid.fit(problem.backend, problem.device));
   plan = std::make_unique<Plan>(problem, grid);
   return {};
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

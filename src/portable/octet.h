@@ -13,7 +13,7 @@
 #include "ptx/math.h"
 #include "ptx/thread.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 
 inline constexpr int kWarpLanes = 32;
 inline constexpr int kOctetLanes = 8;
@@ -224,4 +224,4 @@ Status check_row_alignment(const char* name, const Tensor& tensor, attentile_dty
                      name, tensor.data, strides.batch, strides.token, strides.head, kAccessBytes);
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

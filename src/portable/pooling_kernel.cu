@@ -8,7 +8,7 @@
 #include "portable/grid.h"
 #include "portable/pooling.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 namespace {
 
 template <class Element, int kChannels>
@@ -105,9 +105,9 @@ Status launch_pooling(ptx::Launch launch, attentile_dtype dtype, const MeanPooli
 
 Status plan_pooling(const PoolProblem& problem, std::unique_ptr<PoolPlan>& plan) {
   Grid grid;
-  ATTENTILE_TRY(grid.fit(problem.device));
+  ATTENTILE_TRY(grid.fit(problem.backend, problem.device));
   plan = std::make_unique<Plan>(problem, grid);
   return {};
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

@@ -20,7 +20,7 @@
 #include "ptx/global.h"
 #include "ptx/thread.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 namespace {
 
 constexpr int kBlockThreads = 128;
@@ -364,9 +364,9 @@ Status plan_prepare_query(const PrepareProblem& problem, std::unique_ptr<Prepare
     return unsupported("tokens times heads is too large; the GPU takes up to 2^32");
   }
   Grid grid;
-  ATTENTILE_TRY(grid.fit(problem.device));
+  ATTENTILE_TRY(grid.fit(problem.backend, problem.device));
   plan = std::make_unique<Plan>(problem, grid);
   return {};
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

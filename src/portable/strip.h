@@ -13,7 +13,7 @@
 #include "ptx/math.h"
 #include "ptx/thread.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 
 inline constexpr int kQuadChannels = 4;
 inline constexpr int kStripChannels = kWarpLanes * kQuadChannels;
@@ -186,4 +186,4 @@ ATTENTILE_DEVICE void store_strip(const EntryCache& cache, SlotPlace place, int 
   }
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

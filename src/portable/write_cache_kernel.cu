@@ -17,7 +17,7 @@
 #include "ptx/global.h"
 #include "ptx/thread.h"
 
-namespace attentile::portable {
+namespace attentile::gpu::portable {
 namespace {
 
 constexpr int kBlockThreads = 128;
@@ -317,9 +317,9 @@ Status plan_write_cache(const WriteProblem& problem, std::unique_ptr<WritePlan>&
   if (problem.dtype == ATTENTILE_DTYPE_FP32) {
     return unsupported("dtype is fp32; write_cache on the GPU takes bf16 or fp16");
   }
-  ATTENTILE_TRY(Grid().fit(problem.device));
+  ATTENTILE_TRY(Grid().fit(problem.backend, problem.device));
   plan = std::make_unique<Plan>(problem);
   return {};
 }
 
-}  // namespace attentile::portable
+}  // namespace attentile::gpu::portable

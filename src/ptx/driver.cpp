@@ -10,9 +10,20 @@
 namespace attentile::ptx {
 namespace {
 
+Status refuse_driver() {
+  int version = 0;
+  cudaDriverGetVersion(&version);
+  constexpr const char* kAdvice =
+      "Install an NVIDIA driver of release 580 or later, or move the tensors to the CPU";
+  if (version == 0) return unsupported("no NVIDIA driver was found. %s", kAdvice);
+  return unsupported("the NVIDIA driver supports CUDA %d.%d, and attentile needs 13.0. %s",
+                     version / 1000, version % 1000 / 10, kAdvice);
+}
+
 Status check(cudaError_t error, const char* action) {
   if (error == cudaSuccess) return {};
   cudaGetLastError();  // or a later, sound call would report it again
+  if (error == cudaErrorInsufficientDriver) return refuse_driver();
   return runtime_error("CUDA could not %s: %s", action, cudaGetErrorString(error));
 }
 
@@ -35,15 +46,20 @@ const Driver& driver() {
   return functions;
 }
 
-Status allow_shared_memory(const void* kernel, size_t bytes, std::atomic<uint64_t>& prepared) {
+Status prepare(const void* kernel, size_t shared_bytes, KernelState& state, bool& may_overlap) {
   int device = 0;
   ATTENTILE_TRY(check(cudaGetDevice(&device), "name the current device"));
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
-  if ((prepared.load() & bit) != 0) return {};
-  ATTENTILE_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                           static_cast<int>(bytes)),
-                      "reserve shared memory"));
-  prepared |= bit;
+  if ((state.is_prepared.load() & bit) == 0) {
+    cudaFuncAttributes attributes{};
+    ATTENTILE_TRY(check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel"));
+    ATTENTILE_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                             static_cast<int>(shared_bytes)),
+                        "reserve shared memory"));
+    if (attributes.ptxVersion >= 90) state.may_overlap |= bit;
+    state.is_prepared |= bit;
+  }
+  may_overlap = (state.may_overlap.load() & bit) != 0;
   return {};
 }
 
@@ -56,10 +72,13 @@ Status query_device(int device, DeviceInfo& info) {
   int major = 0;
   int minor = 0;
   int l2_bytes = 0;
+  int shared_bytes = 0;
   ATTENTILE_TRY(read(cudaDevAttrComputeCapabilityMajor, major));
   ATTENTILE_TRY(read(cudaDevAttrComputeCapabilityMinor, minor));
   ATTENTILE_TRY(read(cudaDevAttrMultiProcessorCount, info.multiprocessors));
   ATTENTILE_TRY(read(cudaDevAttrL2CacheSize, l2_bytes));
+  ATTENTILE_TRY(read(cudaDevAttrMaxSharedMemoryPerBlockOptin, shared_bytes));
+  info.shared_bytes = shared_bytes;
   info.compute_capability = 10 * major + minor;
   info.l2_bytes = l2_bytes;
   return {};
@@ -100,23 +119,29 @@ Status encode_tensor_map(const TensorLayout& layout, TensorMap& map) {
 }
 
 Status launch_untyped(const void* kernel, const Launch& launch, const void* params,
-                      std::atomic<uint64_t>& prepared_devices) {
+                      KernelState& state) {
   if (launch.blocks < 1 || launch.blocks > INT32_MAX) {
     return runtime_error("a launch of %" PRId64 " blocks is outside CUDA's range", launch.blocks);
   }
-  ATTENTILE_TRY(allow_shared_memory(kernel, launch.shared_bytes, prepared_devices));
+  bool may_overlap = false;
+  ATTENTILE_TRY(prepare(kernel, launch.shared_bytes, state, may_overlap));
 
   std::array<cudaLaunchAttribute, 2> attributes{};
-  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = launch.overlaps_previous ? 1 : 0;
-  attributes[1].id = cudaLaunchAttributeClusterDimension;
-  attributes[1].val.clusterDim = {static_cast<unsigned>(launch.cluster_blocks), 1, 1};
+  unsigned count = 0;
+  if (launch.overlaps_previous && may_overlap) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (launch.cluster_blocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {static_cast<unsigned>(launch.cluster_blocks), 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(static_cast<unsigned>(launch.blocks)),
                                   .blockDim = dim3(launch.threads),
                                   .dynamicSmemBytes = launch.shared_bytes,
                                   .stream = static_cast<cudaStream_t>(launch.stream),
                                   .attrs = attributes.data(),
-                                  .numAttrs = launch.cluster_blocks > 1 ? 2U : 1U};
+                                  .numAttrs = count};
   void* argument = const_cast<void*>(params);
   return check(cudaLaunchKernelExC(&config, kernel, &argument), "launch a kernel");
 }

@@ -28,17 +28,22 @@ class DeviceScope {
 
 Status encode_tensor_map(const TensorLayout& layout, TensorMap& map);
 
-// `prepared_devices` has a bit for each device where the kernel's shared-memory limit is raised.
+// What is known of one kernel, with a bit for each device.
+struct KernelState {
+  std::atomic<uint64_t> is_prepared;
+  std::atomic<uint64_t> may_overlap;  // its code for that device waits for the previous kernel
+};
+
 Status launch_untyped(const void* kernel, const Launch& launch, const void* params,
-                      std::atomic<uint64_t>& prepared_devices);
+                      KernelState& state);
 
 // A kernel takes one parameter, and always the same amount of shared memory.
 template <auto kKernel, class Params>
 Status launch(const Launch& launch, const Params& params) {
-  static std::atomic<uint64_t> prepared_devices;
+  static KernelState state;
   void (*const kernel)(Params) = kKernel;
   return launch_untyped(reinterpret_cast<const void*>(kernel), launch,
-                        static_cast<const void*>(&params), prepared_devices);
+                        static_cast<const void*>(&params), state);
 }
 
 }  // namespace attentile::ptx

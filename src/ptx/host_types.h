@@ -31,6 +31,7 @@ struct DeviceInfo {
   int compute_capability;  // 90 for Hopper
   int multiprocessors;
   int64_t l2_bytes;
+  size_t shared_bytes;  // the most for one block
 };
 
 struct Launch {
@@ -38,7 +39,7 @@ struct Launch {
   int threads;
   size_t shared_bytes = 0;
   int cluster_blocks = 1;
-  bool overlaps_previous = false;  // programmatic dependent launch
+  bool overlaps_previous = false;  // programmatic dependent launch, where the card has it
   void* stream = nullptr;
 };
 

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "core/numeric.h"
+#include "ptx/soft_fp8.h"
 #include "ptx/thread.h"
 
 namespace attentile::ptx {
@@ -56,13 +57,20 @@ ATTENTILE_DEVICE uint32_t pack(float low, float high) {
 
 // Two E4M3 numbers: rounded to nearest, ties to even, and saturated at 448. NaN stays NaN.
 ATTENTILE_DEVICE uint16_t pack_fp8(float low, float high) {
+#ifdef ATTENTILE_BEFORE_ADA
+  return static_cast<uint16_t>(soft_round_to_fp8(low) | soft_round_to_fp8(high) << 8U);
+#else
   uint16_t pair = 0;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
+#endif
 }
 
 // Four, with `a` in the lowest byte. In one statement, the second conversion also joins the halves.
 ATTENTILE_DEVICE uint32_t pack_fp8(float a, float b, float c, float d) {
+#ifdef ATTENTILE_BEFORE_ADA
+  return pack_fp8(a, b) | uint32_t{pack_fp8(c, d)} << 16U;
+#else
   uint32_t word = 0;
   asm("{ .reg .b16 low, high;\n"
       "cvt.rn.satfinite.e4m3x2.f32 low, %2, %1;\n"
@@ -71,13 +79,20 @@ ATTENTILE_DEVICE uint32_t pack_fp8(float a, float b, float c, float d) {
       : "=r"(word)
       : "f"(a), "f"(b), "f"(c), "f"(d));
   return word;
+#endif
 }
 
 // Two E4M3 numbers as two of FP16, exactly.
 ATTENTILE_DEVICE uint32_t widen_fp8(uint16_t pair) {
+#ifdef ATTENTILE_BEFORE_ADA
+  uint32_t wide = shrunk_fp16_pair(pair);
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(wide) : "r"(kFp16Pair256));
+  return wide;
+#else
   uint32_t wide = 0;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(pair));
   return wide;
+#endif
 }
 
 // Byte i of the result is the byte that hex digit i of `choice` names: 0 to 3 of `low`, 4 to 7 of

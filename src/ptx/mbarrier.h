@@ -18,7 +18,9 @@ ATTENTILE_DEVICE void mbarrier_init(Mbarrier& barrier, uint32_t arrivals) {
 
 // Follows the inits, before the block or cluster syncs.
 ATTENTILE_DEVICE void fence_mbarrier_init() {
+#ifndef ATTENTILE_BEFORE_HOPPER
   cuda::ptx::fence_mbarrier_init(cuda::ptx::sem_release, cuda::ptx::scope_cluster);
+#endif
 }
 
 ATTENTILE_DEVICE void mbarrier_arrive(Mbarrier& barrier) {
@@ -41,6 +43,16 @@ ATTENTILE_DEVICE void mbarrier_arrive_remote(Mbarrier& barrier, int rank) {
 
 // Waits until the current phase's parity differs from `parity`. A new barrier's is 0.
 ATTENTILE_DEVICE void mbarrier_wait(Mbarrier& barrier, uint32_t parity) {
+#ifdef ATTENTILE_BEFORE_HOPPER
+  // Without the sleep, waiting warps would take the working ones' issue slots.
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "retry: mbarrier.test_wait.parity.shared.b64 done, [%0], %1;\n"
+      "@!done nanosleep.u32 32;\n"
+      "@!done bra retry; }" ::"r"(shared_address(&barrier)),
+      "r"(parity)
+      : "memory");
+#else
   // The loop is inside the asm so that the compiler sees no divergence.
   asm volatile(
       "{ .reg .pred done;\n"
@@ -48,14 +60,23 @@ ATTENTILE_DEVICE void mbarrier_wait(Mbarrier& barrier, uint32_t parity) {
       "@!done bra retry; }" ::"r"(shared_address(&barrier)),
       "r"(parity)
       : "memory");
+#endif
 }
 
 // The same for a lone lane, which would otherwise poll without pause.
 ATTENTILE_DEVICE void mbarrier_wait_idly(Mbarrier& barrier, uint32_t parity) {
+#ifdef ATTENTILE_BEFORE_HOPPER
+  while (!cuda::ptx::mbarrier_test_wait_parity(&barrier.state, parity)) __nanosleep(256);
+#else
   while (!cuda::ptx::mbarrier_try_wait_parity(&barrier.state, parity)) __nanosleep(256);
+#endif
 }
 
 // Orders this thread's ordinary shared-memory writes before later wgmma and TMA accesses.
-ATTENTILE_DEVICE void fence_async_proxy() { cuda::ptx::fence_proxy_async(cuda::ptx::space_shared); }
+ATTENTILE_DEVICE void fence_async_proxy() {
+#ifndef ATTENTILE_BEFORE_HOPPER
+  cuda::ptx::fence_proxy_async(cuda::ptx::space_shared);
+#endif
+}
 
 }  // namespace attentile::ptx

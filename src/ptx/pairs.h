@@ -17,9 +17,16 @@ ATTENTILE_DEVICE uint32_t extend_signs(uint32_t word) {
 
 // Rounds to nearest, ties to even, and keeps subnormals.
 ATTENTILE_DEVICE uint32_t multiply_bf16(uint32_t a, uint32_t b) {
+#ifdef ATTENTILE_BEFORE_HOPPER
+  constexpr uint32_t kMinusZeros = 0x80008000;
+  uint32_t products = 0;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(products) : "r"(a), "r"(b), "r"(kMinusZeros));
+  return products;
+#else
   uint32_t products = 0;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(products) : "r"(a), "r"(b));
   return products;
+#endif
 }
 
 }  // namespace attentile::ptx

@@ -1,4 +1,4 @@
-// Reaching the shared memory of a cluster's other blocks.
+// Reaching the shared memory of a cluster's other blocks. A card without clusters never gets here.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,10 @@ namespace attentile::ptx {
 
 // The word at the same place in the block of that rank, which must not have exited.
 ATTENTILE_DEVICE uint32_t load_remote(const uint32_t& word, int rank) {
+#ifdef ATTENTILE_BEFORE_HOPPER
+  __trap();
+  return word + rank;
+#else
   uint32_t value = 0;
   asm volatile(
       "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %1, %2;"
@@ -18,6 +22,7 @@ ATTENTILE_DEVICE uint32_t load_remote(const uint32_t& word, int rank) {
       : "r"(shared_address(&word)), "r"(rank)
       : "memory");
   return value;
+#endif
 }
 
 // Starts a bulk copy of this block's bytes to the same place in the block of that rank, whose own
@@ -36,11 +41,15 @@ ATTENTILE_DEVICE void copy_to_remote(const void* shared, uint32_t bytes, Mbarrie
 // A sync_cluster that orders only each block's writes to its own shared memory, and so does not
 // wait for a fence across the whole card.
 ATTENTILE_DEVICE void share_with_cluster() {
+#ifdef ATTENTILE_BEFORE_HOPPER
+  __trap();
+#else
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;\n"
       "barrier.cluster.arrive.relaxed;\n"
       "barrier.cluster.wait;" ::
           : "memory");
+#endif
 }
 
 }  // namespace attentile::ptx

@@ -12,6 +12,14 @@
 #define ATTENTILE_UNROLL _Pragma("unroll")
 #define ATTENTILE_NO_UNROLL _Pragma("unroll 1")
 
+// In a pass for an older card, the wrappers that both back ends use have another body.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+#define ATTENTILE_BEFORE_HOPPER
+#endif
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 890
+#define ATTENTILE_BEFORE_ADA
+#endif
+
 namespace attentile::ptx {
 
 ATTENTILE_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
@@ -55,18 +63,26 @@ ATTENTILE_DEVICE bool any_lane(bool vote) { return __any_sync(~0U, vote) != 0; }
 
 // True in one lane, the same one each time.
 ATTENTILE_DEVICE bool elect_one() {
+#ifdef ATTENTILE_BEFORE_HOPPER
+  return lane_index() == 0;
+#else
   uint32_t elected = 0;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected != 0;
+#endif
 }
 
 ATTENTILE_DEVICE void sync_warp() { __syncwarp(); }
 ATTENTILE_DEVICE void sync_block() { __syncthreads(); }
 
 ATTENTILE_DEVICE void sync_cluster() {
+#ifdef ATTENTILE_BEFORE_HOPPER
+  __trap();
+#else
   cuda::ptx::barrier_cluster_arrive();
   cuda::ptx::barrier_cluster_wait();
+#endif
 }
 
 // Barrier `id` (1 to 15; sync_block has 0) opens when `threads` have synced or arrived.
@@ -91,11 +107,17 @@ ATTENTILE_DEVICE void grow_registers() {
 
 // A kernel launched with `overlaps_previous` relies on global memory only after this wait.
 ATTENTILE_DEVICE void wait_for_previous_kernel() {
+#ifndef ATTENTILE_BEFORE_HOPPER
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // Follows the wait above, since the next kernel may assume that all earlier operators have ended.
-ATTENTILE_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+ATTENTILE_DEVICE void allow_next_kernel() {
+#ifndef ATTENTILE_BEFORE_HOPPER
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
 
 // Relaxed atomics, on global or shared memory. Each returns the old value.
 ATTENTILE_DEVICE uint32_t atomic_add(uint32_t* target, uint32_t value) {

@@ -7,6 +7,7 @@
 
 #include "core/fp8.h"
 #include "core/numeric.h"
+#include "core/quantisation.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
 #include "tile/bytes.h"
@@ -85,6 +86,20 @@ class Fp8Softmax {
       return ptx::fma(share * kept, BitExp::kHighest, kRoundsToInteger);
     };
     return low_bytes(rounded(0), rounded(1), rounded(2), rounded(3));
+  }
+
+  // Turns the scores into what rounding took from those weights that reach `tau`, and adds that to
+  // the thread's `sums`.
+  template <int kColumns>
+  ATTENTILE_DEVICE void find_residuals(ScaledScores<kColumns>& block,
+                                       const Fp8Operand<kColumns>& weights, float tau,
+                                       float (&sums)[kThreadRows]) const {
+    block.scores.for_each([&](float& residual, int row, int slot) {
+      const float exact = lesser(ptx::exp2(exponent(block, row, slot)), kLargestE4m3);
+      const float rounded = weights.at(row, slot);
+      residual = rounded >= tau ? exact - rounded : 0.0F;
+      sums[row] += residual;
+    });
   }
 
  private:

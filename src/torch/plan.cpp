@@ -18,9 +18,9 @@ namespace {
 
 using Problem = attentile_attention_problem;
 
-// The Hopper kernels move rows in units of 16 bytes, which is 8 elements, or 16 of FP8.
-constexpr int64_t kHopperRowAlignment = 16;
-constexpr int64_t kHopperWidthStep = 8;
+// The GPU kernels move rows in units of 16 bytes, which is 8 elements, or 16 of FP8.
+constexpr int64_t kGpuRowAlignment = 16;
+constexpr int64_t kGpuWidthStep = 8;
 constexpr int64_t kMaxHeadDim = 576;
 constexpr int64_t kMaxValueDim = 512;
 constexpr int64_t kMaxFp8Dim = 256;
@@ -34,9 +34,9 @@ int64_t padded_width(int64_t width, int64_t limit, int64_t step) {
 
 void pad_rows(Problem& problem) {
   const bool has_fp8_output = problem.out_dtype == ATTENTILE_DTYPE_FP8_E4M3;
-  const int64_t head_dim = padded_width(problem.head_dim, kMaxHeadDim, kHopperWidthStep);
+  const int64_t head_dim = padded_width(problem.head_dim, kMaxHeadDim, kGpuWidthStep);
   const int64_t value_dim = padded_width(problem.value_dim, kMaxValueDim,
-                                         has_fp8_output ? kHopperRowAlignment : kHopperWidthStep);
+                                         has_fp8_output ? kGpuRowAlignment : kGpuWidthStep);
   if (head_dim == problem.head_dim && value_dim == problem.value_dim) return;
   const bool is_latent = (problem.optional_inputs & ATTENTILE_INPUT_Q_LATENT) != 0;
   const double width = static_cast<double>(problem.head_dim) +
@@ -56,7 +56,7 @@ std::shared_ptr<const Plan> make_plan(Problem problem, const Planner& planner, P
     pad_rows(problem);
   attentile_plan* handle = nullptr;
   check(planner.plan(problem, &handle));
-  Plan plan{problem, on_cpu ? 1 : kHopperRowAlignment, {handle, attentile_plan_destroy}};
+  Plan plan{problem, on_cpu ? 1 : kGpuRowAlignment, {handle, attentile_plan_destroy}};
   return std::make_shared<const Plan>(std::move(plan));
 }
 

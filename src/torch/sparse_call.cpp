@@ -8,7 +8,7 @@ namespace {
 
 constexpr int64_t kV32KeyBytes = 656;
 constexpr int64_t kV4KeyBytes = 584;
-constexpr int64_t kAlignment = 16;  // of rows on Hopper
+constexpr int64_t kAlignment = 16;  // of rows on a GPU
 constexpr std::array kByteTypes{ScalarType::Byte, ScalarType::Char, ScalarType::Float8_e4m3fn};
 
 }  // namespace

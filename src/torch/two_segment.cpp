@@ -21,7 +21,7 @@ namespace {
 
 using Problem = attentile_two_segment_attention_problem;
 
-constexpr int64_t kAlignment = 16;  // of rows on Hopper
+constexpr int64_t kAlignment = 16;  // of rows on a GPU
 
 constexpr const char* kParameters =
     "Tensor q, Tensor k, Tensor v, Tensor? sinks, SymInt n_compressed, SymInt window_len, "

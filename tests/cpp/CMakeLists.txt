@@ -38,7 +38,7 @@ endfunction()
 
 attentile_add_example(attention)
 attentile_add_example(paged_decode)
-if(ATTENTILE_HOPPER)
+if(ATTENTILE_GPU)
   attentile_add_example(attention_cuda CUDA::cudart_static)
 endif()
 

@@ -23,6 +23,7 @@ inline std::vector<Target> built_targets() {
                               {"cpu_baseline", ATTENTILE_BACKEND_CPU, "baseline"}};
   if (is_built("emulated-hopper")) {
     targets.push_back({"emulated_hopper", ATTENTILE_BACKEND_EMULATED_HOPPER, ""});
+    targets.push_back({"emulated_portable", ATTENTILE_BACKEND_EMULATED_PORTABLE, ""});
   }
   return targets;
 }

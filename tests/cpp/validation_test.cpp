@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <filesystem>
 #include <string>
 #include <utility>
 #include <vector>
@@ -161,6 +162,16 @@ TEST(BadProblem, Mask) {
   EXPECT_TRUE(is_invalid(plan_with(&Problem::mask_tokens, 0, masked), "mask_tokens is 0"));
   EXPECT_TRUE(is_invalid(plan_with(&Problem::optional_inputs, ATTENTILE_INPUT_CU_SEQLENS_K, masked),
                          "mask was given with cu_seqlens"));
+}
+
+TEST(BadProblem, GpuWithoutADriver) {
+  if (!is_built("portable") || std::filesystem::exists("/dev/nvidiactl")) {
+    GTEST_SKIP() << "needs a build for GPUs, on a machine without one";
+  }
+  Problem problem = small_problem(ATTENTILE_BACKEND_PORTABLE);
+  problem.device = 0;
+  problem.dtype = ATTENTILE_DTYPE_BF16;
+  EXPECT_TRUE(failed_with(try_plan(problem), ATTENTILE_UNSUPPORTED, "driver of release 580 or later"));
 }
 
 TEST(BadProblem, Backend) {

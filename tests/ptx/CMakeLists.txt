@@ -2,7 +2,7 @@
 # files share a translation unit, so each has a namespace of its own.
 set(tests
   async_copy_test gather_test global_test math_test matrix_test mbarrier_test reduce_test
-  thread_test tma_test wgmma_test wgmma8_test)
+  soft_fp8_test thread_test tma_test wgmma_test wgmma8_test)
 
 list(TRANSFORM tests APPEND .cu)
 attentile_batch(emulated_sources ${CMAKE_CURRENT_BINARY_DIR}/ptx_tests cpp ${tests})
@@ -19,7 +19,7 @@ foreach(seed 1 2)
     ENVIRONMENT ATTENTILE_EMULATOR_SEED=${seed})
 endforeach()
 
-if(ATTENTILE_HOPPER)
+if(ATTENTILE_GPU)
   attentile_batch(gpu_sources ${CMAKE_CURRENT_BINARY_DIR}/ptx_tests cu ${tests})
   attentile_add_test(ptx_tests_gpu device_gpu.cpp ${PROJECT_SOURCE_DIR}/src/ptx/driver.cpp ${gpu_sources})
   target_include_directories(ptx_tests_gpu PRIVATE

@@ -1,6 +1,7 @@
 #include "harness.h"
 #include "ptx/matrix.h"
 #include "ptx/mma.h"
+#include "ptx/mma8.h"
 
 namespace attentile::test::matrix_test {
 
@@ -105,5 +106,49 @@ void expect_product() {
 
 TEST_F(Matrix, MmaBf16) { expect_product<Bf16>(); }
 TEST_F(Matrix, MmaFp16) { expect_product<Fp16>(); }
+
+// The same with rows of 32 bytes.
+template <class Sum>
+ATTENTILE_KERNEL(32)
+void multiply_bytes(MmaParams params) {
+  const int row = ptx::lane_index() / 4;
+  const int four = ptx::lane_index() % 4;
+  const auto* left = reinterpret_cast<const uint32_t*>(params.a) + row * 8 + four;
+  const auto* right = reinterpret_cast<const uint32_t*>(params.b_transposed) + row * 8 + four;
+  float* const c = params.c + row * 8 + 2 * four;
+  Sum sums[4];
+  for (int i = 0; i < 4; ++i) sums[i] = static_cast<Sum>(c[i / 2 * 64 + i % 2]);
+  ptx::mma8(sums, {left[0], left[64], left[4], left[68]}, {right[0], right[4]});
+  for (int i = 0; i < 4; ++i) c[i / 2 * 64 + i % 2] = static_cast<float>(sums[i]);
+}
+
+template <class Sum, class Encode>
+void expect_byte_product(Encode encode_one) {
+  const auto a = small_integers(16 * 32, 1);
+  const auto b = small_integers(8 * 32, 2);
+  const auto c = small_integers(16 * 8, 3);
+  const auto in_pairs = [&](const std::vector<float>& values) {
+    return tabulate<uint16_t>(static_cast<int>(values.size() / 2), [&](size_t i) {
+      return encode_one(values[2 * i]) | encode_one(values[2 * i + 1]) << 8U;
+    });
+  };
+  const DeviceArray device_a(in_pairs(a));
+  const DeviceArray device_b(in_pairs(b));
+  const DeviceArray device_c(c);
+  run<multiply_bytes<Sum>>({1, 32}, MmaParams{device_a.data(), device_b.data(), device_c.data()});
+  EXPECT_EQ(device_c.read(), plus_a_bt(c, a, b, 32));
+}
+
+TEST_F(Matrix, MmaInt8) {
+  expect_byte_product<int32_t>([](float x) { return static_cast<uint32_t>(static_cast<int>(x)) & 0xFFU; });
+}
+
+TEST_F(Matrix, MmaE4m3) {
+  expect_byte_product<float>([](float x) {
+    uint32_t code = 0;
+    while (fp8_value(static_cast<int>(code)) != x) ++code;
+    return code;
+  });
+}
 
 }  // namespace attentile::test::matrix_test

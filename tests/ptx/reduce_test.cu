@@ -26,6 +26,13 @@ TEST_F(Reduce, AddsPairsFromEveryBlock) {
             (std::vector<float>{48, 720, 48, 768, 0, 0}));
 }
 
+ATTENTILE_KERNEL(32) void add_fours(float* out) { ptx::add_four(out + 4, 1, 2, 3, 4); }
+
+TEST_F(Reduce, AddsFoursFromEveryBlock) {
+  EXPECT_EQ((output_of<add_fours, float>({2, 32}, 9)),
+            (std::vector<float>{0, 0, 0, 0, 64, 128, 192, 256, 0}));
+}
+
 ATTENTILE_KERNEL(4) void take_maxima(float* pairs) {
   float* own = pairs + 2 * ptx::thread_index();
   own[0] = ptx::max_or_nan(own[0], own[1]);

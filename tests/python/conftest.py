@@ -1,5 +1,6 @@
-"""One suite for every back end. ATTENTILE_BACKEND chooses; unset, a Hopper GPU or else the CPU."""
+"""One suite for every back end. ATTENTILE_BACKEND chooses; unset, the GPU or else the CPU."""
 
+import fcntl
 import zlib
 
 import pytest
@@ -65,6 +66,15 @@ def short_turns(monkeypatch):
     """For the benchmark's timers."""
     monkeypatch.setattr("attentile._bench.timing._WARM_UP_SECONDS", 1e-3)
     monkeypatch.setattr("attentile._bench.timing._TIMED_SECONDS", 1e-3)
+
+
+@pytest.fixture
+def much_memory(tmp_path_factory):
+    """Parallel workers share one GPU, so they take turns at tests that need a large part of it."""
+    with (tmp_path_factory.getbasetemp().parent / "much_memory.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(autouse=True)

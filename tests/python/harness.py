@@ -4,6 +4,7 @@ import itertools
 import os
 import zlib
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -31,13 +32,20 @@ DEVICE = BACKEND.device
 ON_CPU = BACKEND.name == "cpu"
 ON_GPU = DEVICE.type == "cuda"
 ON_EMULATOR = BACKEND.name.startswith("emulated")
+ON_HOPPER = BACKEND.name.endswith("hopper")
+ON_PORTABLE = BACKEND.name.endswith("portable")
+KERNEL_TABLE = (
+    Path(__file__).parents[2] / "src" / ("portable" if ON_PORTABLE else "hopper") / "kernels.cmake"
+)
 
 # (head_dim, value_dim)
 TUNED_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
 
 cpu_only = pytest.mark.skipif(not ON_CPU, reason="tests the CPU back end")
 gpu_only = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
-hopper_kernels_only = pytest.mark.skipif(ON_CPU, reason="tests the Hopper kernels")
+gpu_kernels_only = pytest.mark.skipif(ON_CPU, reason="tests the GPU kernels")
+hopper_only = pytest.mark.skipif(not ON_HOPPER, reason="tests the Hopper kernels")
+portable_only = pytest.mark.skipif(not ON_PORTABLE, reason="tests the portable kernels")
 not_emulated = pytest.mark.skipif(ON_EMULATOR, reason="too large for the emulator")
 every_dtype = pytest.mark.parametrize(
     "dtype", BACKEND.dtypes, ids=lambda dtype: str(dtype).removeprefix("torch.")
@@ -52,6 +60,19 @@ def seed_everything(key):
     if ON_EMULATOR:
         os.environ["ATTENTILE_EMULATOR_SEED"] = str(seed % 2**31)
         os.environ["ATTENTILE_EMULATOR_SMS"] = str((2, 3, 4, 7)[seed // 7 % 4])
+    if ON_EMULATOR and ON_PORTABLE:
+        os.environ["ATTENTILE_EMULATOR_CARD"] = str((86, 86, 80, 100)[seed // 28 % 4])
+
+
+def use_tiles(monkeypatch, *, large):
+    """Has the portable kernels fit 99 KiB of shared memory, or else use the 227 of Hopper."""
+    monkeypatch.setenv("ATTENTILE_EMULATOR_CARD", "90" if large else "86")
+    if not large:
+        monkeypatch.setenv("ATTENTILE_SMALL_TILES", "1")
+    elif ON_GPU and torch.cuda.get_device_capability() not in ((9, 0), (10, 0)):
+        pytest.skip("needs a card with 227 KiB of shared memory")
+    else:
+        monkeypatch.delenv("ATTENTILE_SMALL_TILES", raising=False)
 
 
 def randn(*shape, dtype=torch.float32):

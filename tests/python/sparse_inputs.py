@@ -6,13 +6,15 @@ import torch
 from attentile import _sparse, mla
 from attentile._reference.cache_formats import pack_sparse
 from attentile._reference.sparse import assert_sparse_accurate
-from harness import DEVICE, ON_CPU, ON_GPU, randn
+from harness import DEVICE, ON_CPU, ON_GPU, ON_PORTABLE, randn
 
 FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.uint8}
 
 # Each kernel of the back end, as (format, heads to a tile). The emulator has only some.
 if ON_CPU:
     KERNELS = [("bf16", 16), ("fp16", 32), ("fp32", 32), ("fp8", 64)]
+elif ON_PORTABLE:
+    KERNELS = [("bf16", 16), ("bf16", 64), ("fp16", 32), ("fp8", 32)]
 else:
     KERNELS = [("bf16", 16), ("bf16", 64), ("fp16", 32), ("fp8", 16), ("fp8", 64), ("fp8", 128)]
     KERNELS += [("bf16", 32), ("fp16", 64), ("fp8", 32)] if ON_GPU else []
@@ -22,7 +24,8 @@ else:
 def kernel(request, monkeypatch):
     """Pins a kernel, and gives the `form` and `heads` for `problem` that fill one of its tiles."""
     form, heads = request.param
-    monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", f"h{heads}_{'fp8' if form == 'fp8' else 'same'}")
+    if not ON_PORTABLE:
+        monkeypatch.setenv("ATTENTILE_GPU_KERNEL", f"h{heads}_{'fp8' if form == 'fp8' else 'same'}")
     return {"form": form, "heads": heads}
 
 

@@ -13,8 +13,8 @@ from harness import (
     assert_same,
     compiled,
     every_dtype,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     lengths,
     randn,
     starts,
@@ -343,7 +343,7 @@ def test_wrong_python_types(name):
         Append(**{name: [1]}).run()
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_fp32_is_refused():
     with pytest.raises(NotImplementedError, match="fp32"):
         Append(dtype=torch.float32).run()

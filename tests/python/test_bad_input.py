@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attentile
-from harness import BACKEND, DEVICE, batched, gpu_only, hopper_kernels_only, lengths
+from harness import DEVICE, batched, gpu_kernels_only, gpu_only, lengths
 from paging import FP8
 
 
@@ -267,7 +267,7 @@ def test_workspace_too_small_or_in_use():
             attentile.attention(k=cache, v=cache, workspace=memory, **changes)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_cache_that_would_need_a_copy_is_refused():
     refusals = {
         "k has strides ...never copied...16 bytes": paged(k=zeros(2, 7, 2, 20)[..., :16]),
@@ -289,7 +289,7 @@ def test_tensor_on_another_device(name):
         call_with(attentile.attention, **{name: tensor.cpu()})
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_fp32_does_not_fall_back_to_the_cpu():
     inputs = batched(1, 4, 4, dtype=torch.float32)
     with pytest.raises(NotImplementedError, match=r"^dtype is fp32.*takes bf16 or fp16"):
@@ -297,14 +297,14 @@ def test_fp32_does_not_fall_back_to_the_cpu():
     assert not attentile.is_supported(*inputs)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_margin_must_leave_a_multiprocessor():
     with pytest.raises(ValueError, match="sm_margin is 1000; it must be under"):
         call_with(attentile.attention, sm_margin=1000)
 
 
 def test_named_back_end_that_cannot_serve_raises(monkeypatch):
-    other = "cpu" if BACKEND.name == "hopper" else "hopper"
+    other = "cpu" if DEVICE.type == "cuda" else "portable"
     monkeypatch.setenv("ATTENTILE_BACKEND", other)
     with pytest.raises(NotImplementedError, match=f"^the {other} back end"):
         call_with(attentile.attention)

@@ -24,6 +24,7 @@ from attentile._bench.workloads import DecodeWorkload, Workload
 from attentile._cli import main
 from attentile._library import selected_backend, selected_device
 from attentile.compat import flash_attn_3
+from harness import ON_GPU
 
 SHAPES = {
     "full": {"lengths": (70, 70), "packed": False, "causal": False},
@@ -158,7 +159,7 @@ def test_failing_peers_are_reported_and_not_timed(backward):
     assert "no such kernel" in result.failures["broken"]
 
 
-@pytest.mark.skipif(selected_backend() != "hopper", reason="needs a GPU")
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_gpu_rows_replay_from_graphs():
     (workload,) = select_rows(["prefill-512"])
     assert len(make_input_sets(workload)) * workload.input_bytes > 200e6
@@ -166,7 +167,7 @@ def test_gpu_rows_replay_from_graphs():
     assert (set(result.us), result.failures) == ({"attentile", "cudnn"}, {})
 
 
-@pytest.mark.skipif(selected_backend() != "hopper", reason="needs a GPU")
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_gpu_backward_rows_report_memory():
     (workload,) = select_rows(["prefill-512/backward"])
     result = run_workload(workload, {"fa2": contenders.PEERS["fa2"]}, rounds=1)
@@ -259,7 +260,7 @@ def test_decode_family_runs_and_redraws(short_turns, tmp_path, capsys):
     assert "cpu-mla-decode" in chart.read_text()
 
 
-@pytest.mark.skipif(selected_backend() != "hopper", reason="needs a GPU")
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize("row", ["decode-1x1k", "decode-1x1k/host", "mla-decode-1x32k"])
 def test_gpu_decode_rows_run(row):
     (workload,) = select_rows([row])
@@ -387,7 +388,7 @@ def test_a_wrong_8_bit_contender_fails_alone(short_turns, monkeypatch):
     assert set(result.us) == {"attentile-16bit", "attentile-prequantised", "sdpa"}
 
 
-@pytest.mark.skipif(selected_backend() != "hopper", reason="needs a GPU")
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 def test_gpu_fp8_rows_run(short_turns):
     (workload,) = select_rows(["fp8-image-4k"])
     result = run_workload(workload, {"cudnn-bf16": FP8_PEERS["cudnn-bf16"]}, rounds=1)
@@ -437,9 +438,8 @@ def test_every_fp8_variant_is_checked_and_timed(short_turns, monkeypatch):
         return fp8_attention(*inputs, **options) * (2 if "repair_tau" in options else 1)
 
     monkeypatch.setattr(attentile, "fp8_attention", wrong_repair)
-    on_gpu = selected_backend() == "hopper"
     measurements = Measurements()
-    measurements.add_times(select_rows(["fp8-image-4k"])[0] if on_gpu else small("full", fp8=True))
+    measurements.add_times(select_rows(["fp8-image-4k"])[0] if ON_GPU else small("full", fp8=True))
     *right, wrong = measurements.figures.values()
     assert [(len(f.us), f.failures) for f in right] == [(1, {})] * (len(VARIANTS) - 1)
     assert wrong.us == {}

@@ -14,8 +14,8 @@ from attentile._bench.operator_runner import run_operator
 from attentile._bench.results import Result, load, save
 from attentile._bench.targets import add_target
 from attentile._cli import main
-from attentile._library import selected_backend
 from attentile.compat import deep_gemm, flash_mla
+from harness import ON_CPU, ON_GPU
 
 OURS = {"attentile"}
 OUR_INDEXERS = {"attentile", "attentile-logits-only"}
@@ -23,7 +23,7 @@ DEEP_GEMMS = {"deepgemm+torch.topk", "deepgemm-logits-only"}
 GPU_ROWS = [
     row for row in all_rows() if getattr(row, "family", "") == "v32" and row.device == "cuda"
 ]
-needs_cpu_backend = pytest.mark.skipif(selected_backend() != "cpu", reason="runs cpu-* rows")
+needs_cpu_backend = pytest.mark.skipif(not ON_CPU, reason="runs cpu-* rows")
 
 
 def row_named(name):
@@ -105,7 +105,7 @@ def test_command_fails_when_our_result_is_wrong(short_turns, monkeypatch, capsys
     assert "attentile failed" in capsys.readouterr().out
 
 
-@pytest.mark.skipif(selected_backend() != "hopper", reason="needs a GPU")
+@pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 @pytest.mark.parametrize(
     "name", ["prepare-query-16", "indexer-decode-1x128k", "v32-sparse-decode-b1"]
 )

@@ -20,8 +20,8 @@ from harness import (
     compiled,
     every_dtype,
     every_tuned_size,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     lengths,
     not_emulated,
     randn,
@@ -260,7 +260,7 @@ def test_fp8_attention(planes, queries, keys, size):
         assert_near_exact(results, q, k, v, mask=written_out(q, k, **{name: mask}), **options)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.parametrize("size", [64, 128, 256])
 def test_masks_take_the_tuned_kernels(size):
     q, k, v = batched(1, 300, 300, sizes=(size, size))

@@ -1,7 +1,6 @@
 """How Hopper's decode kernels share their work: instantiations, teams, clusters and guesses."""
 
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,31 +8,35 @@ import torch
 import attentile
 from attentile._reference import assert_accurate
 from harness import (
+    KERNEL_TABLE,
     ON_EMULATOR,
+    ON_PORTABLE,
     assert_same,
     check,
     coin,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
+    hopper_only,
     lengths,
     randn,
     run,
     starts,
+    use_tiles,
 )
 from paging import FP8, IDLE, paged, room, schedule_for
 
-pytestmark = hopper_kernels_only
+pytestmark = gpu_kernels_only
 memcheck = pytest.mark.memcheck
 
-TABLE = Path(__file__).parents[2] / "src/hopper/kernels.cmake"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 LONG = 460 if ON_EMULATOR else 9000
+LARGE_PORTABLE_TILES = ("d128_128x", "d512_32x64")
 SPLITS = {"balanced": {}, "invariant": {"batch_invariant": True}, "3": {"num_splits": 3}}
 every_split = pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
 
 
 def kernels():
-    for row in re.findall(r"^decode_kernel\((.*)\)", TABLE.read_text(), re.MULTILINE):
+    for row in re.findall(r"^decode_kernel\((.*)\)", KERNEL_TABLE.read_text(), re.MULTILINE):
         kind, width, rows, keys, cache, *emulated = row.split()
         for dtype in emulated if ON_EMULATOR else DTYPES:
             name = f"{kind.lower()}_{dtype}_d{width}_{rows}x{keys}_{cache}"
@@ -47,8 +50,10 @@ def assert_team(blocks, q, k, v, options):
 
 
 @pytest.mark.parametrize(("name", "width", "rows", "types"), list(kernels()))
-def test_kernel(name, width, rows, types):
+def test_kernel(name, width, rows, types, monkeypatch):
     """A few rows with whole runs of keys, then more than a tile of narrower rows, gathered."""
+    if ON_PORTABLE:
+        use_tiles(monkeypatch, large=any(tile in name for tile in LARGE_PORTABLE_TILES))
     scales = {"k_scale": 0.6, "v_scale": 1.7} if types["kv_dtype"] else {}
     for heads, size, page_size in ((2, width, 16), (rows // 2 + 3, width - 16, 3)):
         shape = {"heads": (heads, 1), "sizes": (size, size), "page_size": page_size}
@@ -70,6 +75,7 @@ def test_team_of_key_heads(team, company, split, monkeypatch):
     check(q, k, v, causal=True, sinks=3 + randn(2 * team), **options)
 
 
+@hopper_only
 @memcheck
 @every_split
 def test_team_with_too_few_and_too_many_tiles(split, monkeypatch):
@@ -81,6 +87,7 @@ def test_team_with_too_few_and_too_many_tiles(split, monkeypatch):
     check(q, k, v, causal=True, **options)
 
 
+@hopper_only
 @memcheck
 @every_split
 @pytest.mark.parametrize("k_lengths", [[700], [0, 650], [130, 600]], ids=str)
@@ -93,6 +100,7 @@ def test_clusters_merge_few_short_sequences(k_lengths, split, monkeypatch):
     check(q, k, v, window=(200, 0), **options)
 
 
+@hopper_only
 @pytest.mark.parametrize("keys", [400, 1000])
 def test_clusters_give_the_bits_of_the_merge_kernel(keys, monkeypatch):
     monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", "40")

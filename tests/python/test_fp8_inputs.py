@@ -15,7 +15,7 @@ from harness import (
     batched,
     coin,
     every_dtype,
-    hopper_kernels_only,
+    gpu_kernels_only,
     lengths,
     packed,
     randn,
@@ -209,7 +209,7 @@ def test_dead_memory_may_hold_nan(kind):
     assert_same(run(q, k, v, **options), expected)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.parametrize(
     ("batch", "queries", "keys", "rearranges"),
     [

@@ -6,10 +6,10 @@ import torch
 import attentile
 from attentile import _fp8
 from fp8_harness import E4M3, check_model, every_size, run
-from harness import DEVICE, ON_GPU, assert_same, batched, hopper_kernels_only
+from harness import DEVICE, ON_GPU, assert_same, batched, hopper_only
 from paging import FP8
 
-pytestmark = [hopper_kernels_only, pytest.mark.memcheck]
+pytestmark = [hopper_only, pytest.mark.memcheck]
 
 KEYS = 2300
 

@@ -22,8 +22,8 @@ from harness import (
     batched,
     coin,
     compiled,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     lengths,
     packed,
     randn,
@@ -113,7 +113,7 @@ def test_unsupported(message):
     assert_refused(NotImplementedError, message, UNSUPPORTED[message]())
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_hopper_refuses_float32():
     assert_refused(NotImplementedError, "fp32", sound(torch.float32))
 

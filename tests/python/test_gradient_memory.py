@@ -15,7 +15,7 @@ from harness import (
     batched,
     coin,
     every_tuned_size,
-    hopper_kernels_only,
+    gpu_kernels_only,
     lengths,
     packed,
     randn,
@@ -176,7 +176,7 @@ def test_bad_used_length_acts_as_empty(name, keys):
 
 
 @pytest.mark.memcheck
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
 @pytest.mark.parametrize("keys", [40, 1100])
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def test_bad_starts_act_as_empty(name, keys, rest):
 
 
 @pytest.mark.memcheck
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.parametrize("tokens", [150, 900])
 def test_starts_that_overlap_many_times_count_once(tokens):
     q, k, v, layout = packed([tokens], [tokens], heads=(1, 1))
@@ -204,7 +204,7 @@ def test_starts_that_overlap_many_times_count_once(tokens):
     assert_gradients_accurate(gradients, d_out, q, k, v, **layout)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @both_modes
 @pytest.mark.parametrize("side", ["q", "k"])
 def test_a_sequence_that_lies_over_another_on_one_side_acts_as_empty(side, deterministic):
@@ -217,7 +217,7 @@ def test_a_sequence_that_lies_over_another_on_one_side_acts_as_empty(side, deter
     assert_gradients_accurate(gradients, d_out, q, k, v, seqlens_q=lengths([300, 0, 0]), **layout)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.parametrize("side", ["q", "k"])
 def test_too_small_a_max_seqlen_acts_as_empty(side):
     q, k, v, layout = packed([40, 300, 100], [40, 300, 100])

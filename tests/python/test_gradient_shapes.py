@@ -201,6 +201,7 @@ def test_more_sequences_or_heads_than_a_grid_axis_holds(batch, heads):
 
 
 @gpu_only
+@pytest.mark.usefixtures("much_memory")
 def test_gradient_of_more_elements_than_32_bits_count():
     one = batched(1, 512, 1024, heads=(16, 1), sizes=(128, 128))
     d_out = random_d_out(one[0], one[2])

@@ -10,8 +10,8 @@ from harness import (
     ON_CPU,
     assert_same,
     compiled,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     lengths,
 )
 from indexing import causal, paged, reported, unpaged
@@ -83,7 +83,7 @@ def test_page_sizes(page_size):
     paged([1100, 77], page_size=page_size).check_logits()
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_other_page_sizes_are_refused():
     with pytest.raises(NotImplementedError, match="multiples of 8"):
         paged([9], page_size=4).logits()
@@ -372,6 +372,7 @@ def test_a_million_keys():
 
 
 @gpu_only
+@pytest.mark.usefixtures("much_memory")
 def test_logits_past_four_billion_entries():
     tokens, keys = 2**12 + 8, 2**20
     case = unpaged([(keys - 200, keys)] * 8, keys)

@@ -20,8 +20,8 @@ from harness import (
     compiled,
     cpu_only,
     every_dtype,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     lengths,
     randn,
 )
@@ -289,7 +289,7 @@ def test_deterministic_mode(kind, monkeypatch):
         torch.use_deterministic_algorithms(False)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_exact_sums_do_not_depend_on_the_tokens_order():
     """Two huge terms cancel, and in FP32 would take with them whatever was added between."""
     inputs = [x[[0, 0, 0]] if len(x) == 2 else x for x in problem(2, 8)]
@@ -437,7 +437,7 @@ def test_bad_argument_of_ranges_is_named(name, value):
         run(*problem(), **{name: lengths(value) if isinstance(value, list) else value})
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_float32_is_refused():
     with pytest.raises(NotImplementedError, match="fp32"):
         run(*problem(dtype=torch.float32))

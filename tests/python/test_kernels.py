@@ -5,7 +5,6 @@ The custom rows need a mask, and have no rivals, so test_custom_masks.py reaches
 
 import math
 import re
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,15 +14,25 @@ import fp8_harness
 import fp8_inputs
 from attentile import _fp8
 from gradients import both_modes, check_gradients
-from harness import ON_EMULATOR, ON_GPU, batched, check, coin, hopper_kernels_only, packed, randn
+from harness import (
+    KERNEL_TABLE,
+    ON_EMULATOR,
+    ON_GPU,
+    ON_PORTABLE,
+    batched,
+    check,
+    coin,
+    gpu_kernels_only,
+    packed,
+    randn,
+)
 from paging import FP8, paged, room
 
-TABLE = Path(__file__).parents[2] / "src/hopper/kernels.cmake"
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def kernels(loads):
-    for row in re.findall(r"^forward_kernel\((.*)\)", TABLE.read_text(), re.MULTILINE):
+    for row in re.findall(r"^forward_kernel\((.*)\)", KERNEL_TABLE.read_text(), re.MULTILINE):
         head, value, rows, keys, q_stages, kv_stages, source, load, scores, *emulated = row.split()
         if load != loads or scores == "custom":
             continue
@@ -34,10 +43,12 @@ def kernels(loads):
             yield pytest.param(name, DTYPES[dtype], (int(head), int(value)), id=name, marks=marks)
 
 
-@hopper_kernels_only
-@pytest.mark.parametrize(("name", "dtype", "sizes"), list(kernels("tma")))
+@gpu_kernels_only
+@pytest.mark.parametrize(
+    ("name", "dtype", "sizes"), list(kernels("strides" if ON_PORTABLE else "tma"))
+)
 def test_kernel(name, dtype, sizes, monkeypatch):
-    monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", name)
+    monkeypatch.setenv("ATTENTILE_GPU_KERNEL", name)
     shape = {"dtype": dtype, "sizes": sizes}
     batch = 40 if ON_GPU else 1  # several tiles for each multiprocessor
 
@@ -53,10 +64,10 @@ def test_kernel(name, dtype, sizes, monkeypatch):
     check(q, k, v, causal=True, window=(127, 0), sinks=randn(2), **layout)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.parametrize(("name", "dtype", "sizes"), list(kernels("gather")))
 def test_gathering_kernel(name, dtype, sizes, monkeypatch):
-    monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", name)
+    monkeypatch.setenv("ATTENTILE_GPU_KERNEL", name)
     batch = 40 if ON_GPU else 1
     for kv_dtype in (dtype, FP8) if name.endswith("general") else (dtype,):
         shape = {"dtype": dtype, "kv_dtype": kv_dtype, "sizes": sizes}
@@ -74,7 +85,7 @@ def test_gathering_kernel(name, dtype, sizes, monkeypatch):
 
 
 def fp8_kernels():
-    for row in re.findall(r"^fp8_kernel\((.*)\)", TABLE.read_text(), re.MULTILINE):
+    for row in re.findall(r"^fp8_kernel\((.*)\)", KERNEL_TABLE.read_text(), re.MULTILINE):
         dots, width, rows, keys, q_stages, kv_stages, weights = row.split()
         if weights == "custom":
             continue
@@ -96,11 +107,11 @@ def fp8_cases(width):
     yield q, k, v, {"causal": True, "window": (127, 0), "sinks": randn(2), **layout}
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.memcheck
 @pytest.mark.parametrize(("name", "width", "method"), list(fp8_kernels()))
 def test_8_bit_kernel(name, width, method, monkeypatch):
-    monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", name)
+    monkeypatch.setenv("ATTENTILE_GPU_KERNEL", name)
     for q, k, v, options in fp8_cases(width):
         if method is not None:
             assert name in _fp8.explain(q, k, v, **options, **method)
@@ -111,7 +122,7 @@ def test_8_bit_kernel(name, width, method, monkeypatch):
             fp8_inputs.check(q, k, v, **options)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.memcheck
 @both_modes
 @pytest.mark.parametrize(("tokens", "size"), [(500, 64), (600, 64), (1700, 128), (300, 256)])
@@ -126,7 +137,7 @@ def test_causal_tiles_in_pairs(tokens, size, deterministic, monkeypatch):
     check_gradients(q, k, v, causal=True, sm_margin=margin, deterministic=deterministic)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @both_modes
 @pytest.mark.parametrize("dtype", DTYPES.values(), ids=DTYPES)
 def test_backward_tiles_for_short_sequences(dtype, deterministic):

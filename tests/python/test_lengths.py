@@ -19,8 +19,8 @@ from harness import (
     coin,
     every_dtype,
     every_tuned_size,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     lengths,
     packed,
     randn,
@@ -214,7 +214,7 @@ def test_too_small_a_max_seqlen_is_reported(side):
         assert_accurate(out, q, k, v, lse=lse, **layout, **emptied)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_errors_accumulate_until_they_are_read():
     q, k, v = batched(1, 8, 8)
     with torch.inference_mode():

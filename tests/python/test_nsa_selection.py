@@ -14,7 +14,7 @@ from harness import (
     batched,
     cpu_only,
     every_dtype,
-    hopper_kernels_only,
+    gpu_kernels_only,
     lengths,
     not_emulated,
     starts,
@@ -243,7 +243,7 @@ def test_bad_argument_is_named(change, message):
         attend(q, k, v, **change(random_lists(q, 1, 1, 2)))
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_wider_heads_are_refused():
     q, k, v = batched(1, 4, 4, sizes=(256, 256))
     with pytest.raises(NotImplementedError, match="takes up to 192"):

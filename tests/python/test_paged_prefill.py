@@ -5,7 +5,7 @@ import torch
 
 import attentile
 from attentile._reference import assert_accurate
-from harness import assert_same, batched, check, coin, hopper_kernels_only, lengths, randn, run
+from harness import assert_same, batched, check, coin, gpu_kernels_only, lengths, randn, run
 from paging import FP8, GARBAGE_ENTRIES, paged, room
 
 # On Hopper each takes another path through the loaders.
@@ -59,7 +59,7 @@ def test_pages_after_the_band_are_not_looked_up(cache, extras):
     assert_same(run(q, k, v, **options), expected)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.parametrize("kv_dtype", [None, FP8], ids=["16-bit", "fp8"])
 def test_pages_under_the_key_mask_are_not_looked_up(kv_dtype):
     q, k, v, options = paged([300, 150], 40, page_size=4, kv_dtype=kv_dtype)
@@ -72,7 +72,7 @@ def test_pages_under_the_key_mask_are_not_looked_up(kv_dtype):
     assert_same(run(q, k, v, **options), expected)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.memcheck
 @every_cache
 @pytest.mark.parametrize("size", [64, 128, 256])
@@ -100,7 +100,7 @@ def test_the_key_scale_comes_before_the_softcap():
     check(q, k, v, softcap=1.5, key_bias=bias, k_scale=1 + 4 * randn(2, 2).abs(), **options)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.parametrize("size", [64, 128])
 @pytest.mark.parametrize("heads", [(4, 4), (7, 1), (12, 2)], ids=str)
 def test_invariant_tiles_ignore_the_batch(heads, size):

@@ -15,8 +15,8 @@ from harness import (
     ON_GPU,
     compiled,
     every_dtype,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     randn,
 )
 from layouts import LAYOUTS
@@ -296,7 +296,7 @@ def test_wrong_types_are_named(name):
         run(arguments() | {name: "text"})
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_the_gpu_refuses_fp32():
     with pytest.raises(NotImplementedError, match="takes bf16 or fp16"):
         run(arguments(dtype=torch.float32))

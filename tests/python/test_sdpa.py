@@ -8,7 +8,7 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 import attentile
 from attentile._reference import assert_accurate
 from attentile.integrations import sdpa
-from harness import DEVICE, assert_same, hopper_kernels_only, randn
+from harness import DEVICE, assert_same, gpu_kernels_only, randn
 
 PYTORCHS = F.scaled_dot_product_attention
 L, S = 9, 21
@@ -164,7 +164,7 @@ def test_multihead_attention_takes_the_route(monkeypatch):
     [
         (lambda: inputs(dtype=torch.float64), "float64"),
         (lambda: inputs(sizes=(584, 64)), "584"),
-        pytest.param(lambda: inputs(dtype=torch.float32), "32", marks=hopper_kernels_only),
+        pytest.param(lambda: inputs(dtype=torch.float32), "32", marks=gpu_kernels_only),
     ],
 )
 def test_unserved_calls_raise_unless_fallback_is_asked_for(make_inputs, reason):

@@ -173,6 +173,7 @@ def test_garbage_schedule_is_harmless_or_reported(entries, kind):
 @gpu_only
 @every_kind
 @pytest.mark.parametrize("page_size", [1, 16, 256])
+@pytest.mark.usefixtures("much_memory")
 def test_pool_over_four_gibibytes(page_size, kind):
     """K and V share one pool of 9 GiB, whose last pages lie beyond 2^32 elements."""
     q, k, v, options = paged([700, 300], page_size=page_size, **kind)

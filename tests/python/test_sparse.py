@@ -152,7 +152,7 @@ def test_huge_logits(kernel, num_splits):
 class TestQuantisedKeys:
     @pytest.fixture(autouse=True)
     def pinned(self, heads, monkeypatch):
-        monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", f"h{heads}_fp8")
+        monkeypatch.setenv("ATTENTILE_GPU_KERNEL", f"h{heads}_fp8")
 
     def test_every_code_is_read_exactly(self, heads):
         codes = torch.arange(512, device=DEVICE).to(torch.uint8)
@@ -185,9 +185,9 @@ class TestQuantisedKeys:
 @pytest.mark.parametrize("sm_margin", [0, 1])
 def test_a_pair_of_blocks_gives_the_bits_of_two_lone_ones(heads, sm_margin, monkeypatch):
     inputs = problem((140 if ON_GPU else 3,), 200, heads, "fp8")
-    monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", "h64_fp8")
+    monkeypatch.setenv("ATTENTILE_GPU_KERNEL", "h64_fp8")
     expected = run(*inputs, num_splits=1)
-    monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", "h128_fp8")
+    monkeypatch.setenv("ATTENTILE_GPU_KERNEL", "h128_fp8")
     assert_same(run(*inputs, num_splits=1, sm_margin=sm_margin), expected)
 
 

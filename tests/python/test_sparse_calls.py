@@ -14,8 +14,8 @@ from harness import (
     assert_same,
     compiled,
     cpu_only,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     lengths,
     randn,
 )
@@ -100,7 +100,7 @@ def test_int64_values_do_not_wrap():
 @pytest.mark.parametrize("heads", [2, 64])
 def test_offsets_beyond_32_bits(heads, monkeypatch):
     """Only the touched pages of the buffer ever get host memory."""
-    monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", f"h{max(heads, 16)}_same")
+    monkeypatch.setenv("ATTENTILE_GPU_KERNEL", f"h{max(heads, 16)}_same")
     try:
         buffer = torch.empty(2**32 + 2**20, dtype=torch.bfloat16, device=DEVICE)
     except RuntimeError as error:
@@ -141,7 +141,7 @@ def test_older_processors(instruction_set, form, monkeypatch):
     check(*problem(heads=35, form=form))
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_sm_margin():
     inputs = problem((500,), 10, 1)
     blocks = [int(_sparse.plan(*inputs, sm_margin=n)[0].split("blocks=")[1]) for n in (0, 1)]
@@ -205,7 +205,7 @@ def test_wrong_python_types(name):
         mla.sparse_attention(**arguments | {name: [1]})
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_what_hopper_cannot_serve():
     q, cache, indices = small()
     with pytest.raises(NotImplementedError, match="dtype is fp32"):

@@ -22,7 +22,7 @@ def run_example(monkeypatch, tmp_path):
     return run
 
 
-@pytest.mark.skipif(selected_backend() == "emulated-hopper", reason="too many steps to emulate")
+@pytest.mark.skipif(selected_backend().startswith("emulated"), reason="too many steps to emulate")
 def test_the_attentions_learn_alike(run_example, tmp_path):
     sizes = "--layers 1 --heads 2 --head-dim 32 --context 96 --batch 2 --steps 30 --seeds 2"
     run_example(f"{sizes} --nsa")

@@ -16,8 +16,8 @@ from harness import (
     compiled,
     cpu_only,
     every_dtype,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     randn,
 )
 
@@ -116,7 +116,7 @@ def test_weights_worked_by_hand(options, weights, sink_weight):
 
 
 @pytest.mark.memcheck
-@hopper_kernels_only
+@gpu_kernels_only
 @every_v_layout
 @pytest.mark.parametrize(("multiprocessors", "keys"), [(2, 500), (3, 1500), (8, 2000)])
 def test_a_cluster_shares_the_keys(multiprocessors, keys, lay_out, monkeypatch):
@@ -129,7 +129,7 @@ def test_a_cluster_shares_the_keys(multiprocessors, keys, lay_out, monkeypatch):
     assert_same(run(q, k, lay_out(v), **options), first)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_blocks_whose_rows_see_none_of_their_keys(monkeypatch):
     monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", "8")
     q, k, v = inputs(1, 2, 40, 1000)

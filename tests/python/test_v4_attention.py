@@ -14,8 +14,8 @@ from harness import (
     DEVICE,
     ON_CPU,
     assert_same,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     lengths,
     randn,
     starts,
@@ -100,7 +100,7 @@ def test_nan_stays_in_its_sequence_though_tokens_share_a_tile(form, monkeypatch)
     torch.testing.assert_close(out, expected, rtol=0, atol=0, equal_nan=True)
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_a_negative_offset_gives_no_token_another_sequences_keys():
     call = {"q": queries("bf16", 10, 8), "kv": queries("bf16", 5, 20), "num_splits": 1}
     expected, _ = run(**call, cu_seqlens_q=starts([2] * 5))

@@ -6,7 +6,7 @@ import torch
 from attentile import _v4_attention, v4
 from attentile._reference.cache_formats import pack_v4
 from attentile._reference.preparation import rotary_table
-from harness import DEVICE, ON_CPU, assert_same, compiled, hopper_kernels_only, lengths, randn
+from harness import DEVICE, ON_CPU, assert_same, compiled, gpu_kernels_only, lengths, randn
 from v4_inputs import picks, queries, run
 
 
@@ -91,7 +91,7 @@ def test_wrong_python_types(name):
         run(**small() | {name: [1]})
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_pages_that_hopper_cannot_read():
     call = small()
     call |= {"kv": pack_v4(call["kv"]), "compressed": pack_v4(randn(2, 3, 512))}

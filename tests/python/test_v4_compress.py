@@ -24,8 +24,8 @@ from harness import (
     ON_CPU,
     ON_GPU,
     compiled,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     lengths,
     not_emulated,
     randn,
@@ -334,7 +334,7 @@ def test_mistakes_are_named(message):
         v4.compress(**given | MISTAKES[message](given))
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_the_gpu_refuses_a_misaligned_state():
     given = Server(CSA).arguments(4)
     with pytest.raises(NotImplementedError, match=r"state is at .* aligned to 16 bytes"):

@@ -13,8 +13,8 @@ from harness import (
     ON_CPU,
     compiled,
     every_dtype,
+    gpu_kernels_only,
     gpu_only,
-    hopper_kernels_only,
     lengths,
     randn,
 )
@@ -296,7 +296,7 @@ def test_mistakes_are_named(form, message):
         call.function(**given | MISTAKES[form][message]())
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 def test_the_gpu_refuses_fp32_and_a_misaligned_cache():
     with pytest.raises(NotImplementedError, match="takes bf16 or fp16"):
         Write("index", dtype=torch.float32).run()

@@ -8,12 +8,14 @@ import torch
 from attentile import _v4_attention, v4
 from attentile._reference.cache_formats import pack_v4
 from attentile._reference.v4_attention import assert_v4_accurate
-from harness import DEVICE, ON_CPU, ON_GPU, lengths, randn
+from harness import DEVICE, ON_CPU, ON_GPU, ON_PORTABLE, lengths, randn
 from sparse_inputs import FORMATS
 
 # Each kernel of the back end, as (format, heads to a tile). The emulator has only some.
 if ON_CPU:
     KERNELS = [("bf16", 16), ("fp32", 32), ("fp8", 64)]
+elif ON_PORTABLE:
+    KERNELS = [("bf16", 16), ("bf16", 64), ("fp16", 32), ("fp8", 32)]
 else:
     KERNELS = [("bf16", 16), ("bf16", 64), ("fp16", 32), ("fp8", 16), ("fp8", 64), ("fp8", 128)]
     KERNELS += [("bf16", 32), ("fp16", 64), ("fp8", 32)] if ON_GPU else []
@@ -21,7 +23,8 @@ else:
 
 def pin(monkeypatch, form, heads):
     cache = "fp8" if form == "fp8" else "same"
-    monkeypatch.setenv("ATTENTILE_HOPPER_KERNEL", f"h{heads}_{cache}_segments")
+    if not ON_PORTABLE:
+        monkeypatch.setenv("ATTENTILE_GPU_KERNEL", f"h{heads}_{cache}_segments")
 
 
 @pytest.fixture(params=KERNELS, ids="{0[0]}-{0[1]}".format)

@@ -7,8 +7,6 @@ from attentile import _library, mla
 
 __all__ = ["fused_q_cutedsl", "is_fused_q_cutedsl_supported"]
 
-_HAS_HOPPER_KERNELS = "hopper" in _library.built_backends()
-
 
 def is_fused_q_cutedsl_supported(
     q_pe: Tensor, index_q: Tensor | None, ql_nope: Tensor, *, has_indexer: bool, quantize_mqa: bool
@@ -26,7 +24,7 @@ def is_fused_q_cutedsl_supported(
         and has_rows(q_pe, 64)
         and (not quantize_mqa or has_rows(ql_nope, 512))
         and (not has_indexer or has_rows(index_q, 128))
-        and (q_pe.is_cpu or _is_hopper(q_pe.device))
+        and (q_pe.is_cpu or (q_pe.is_cuda and _library.gpu_backend(q_pe.device) is not None))
     )
 
 
@@ -72,8 +70,3 @@ def fused_q_cutedsl(
         index_q_out=idx_q_fp8 if has_indexer else None,
         index_weights_out=idx_weights_out if has_indexer else None,
     )
-
-
-def _is_hopper(device: torch.device) -> bool:
-    is_built_for = _HAS_HOPPER_KERNELS and device.type == "cuda"
-    return is_built_for and torch.cuda.get_device_capability(device) == (9, 0)

@@ -15,4 +15,9 @@ inline void add_pair(float* target, float first, float second) {
   store_if(true, target, flush(target[0] + flush(first)), flush(target[1] + flush(second)));
 }
 
+inline void add_four(float* target, float a, float b, float c, float d) {
+  add_pair(target, a, b);
+  add_pair(target + 2, c, d);
+}
+
 }  // namespace attentile::ptx

@@ -30,22 +30,36 @@ Status check_device(int device) {
   return invalid_argument("device is %d; the emulator takes -1, the CPU", device);
 }
 
+struct Card {
+  uint32_t capability = 90;
+
+  Status read() { return read_variable("ATTENTILE_EMULATOR_CARD", 50, 200, capability); }
+  int most_cluster_blocks() const { return capability >= 90 ? 8 : 1; }
+
+  size_t shared_bytes() const {
+    if (capability == 90 || capability == 100) return kSharedLimitBytes;
+    return size_t{capability == 80 ? 163U : 99U} << 10U;
+  }
+};
+
 Status check_limits(const ptx::Launch& launch) {
+  Card card;
+  ATTENTILE_TRY(card.read());
   if (launch.blocks < 1 || launch.blocks > INT32_MAX) {
     return runtime_error("a launch of %" PRId64 " blocks is outside CUDA's range", launch.blocks);
   }
   if (launch.threads < 1 || launch.threads > 1024) {
     return runtime_error("a block has %d threads; it takes 1 to 1024", launch.threads);
   }
-  if (launch.shared_bytes > kSharedLimitBytes) {
+  if (launch.shared_bytes > card.shared_bytes()) {
     return runtime_error("a block has %zu bytes of shared memory; the limit is %zu",
-                         launch.shared_bytes, kSharedLimitBytes);
+                         launch.shared_bytes, card.shared_bytes());
   }
-  if (launch.cluster_blocks < 1 || launch.cluster_blocks > 8 ||
+  if (launch.cluster_blocks < 1 || launch.cluster_blocks > card.most_cluster_blocks() ||
       launch.blocks % launch.cluster_blocks != 0) {
-    return runtime_error("a cluster has %d blocks; it takes 1 to 8, and must divide the %" PRId64
+    return runtime_error("a cluster has %d blocks; it takes 1 to %d, and must divide the %" PRId64
                          " of the launch",
-                         launch.cluster_blocks, launch.blocks);
+                         launch.cluster_blocks, card.most_cluster_blocks(), launch.blocks);
   }
   return {};
 }
@@ -84,9 +98,12 @@ Status query_device(int device, DeviceInfo& info) {
   // So few multiprocessors and so small an L2 let small tests reach persistent loops and sections.
   uint32_t multiprocessors = 3;
   ATTENTILE_TRY(emulator::read_variable("ATTENTILE_EMULATOR_SMS", 1, 1024, multiprocessors));
-  info = {.compute_capability = 90,
+  emulator::Card card;
+  ATTENTILE_TRY(card.read());
+  info = {.compute_capability = static_cast<int>(card.capability),
           .multiprocessors = static_cast<int>(multiprocessors),
-          .l2_bytes = int64_t{256} << 10U};
+          .l2_bytes = int64_t{256} << 10U,
+          .shared_bytes = card.shared_bytes()};
   return {};
 }
 

@@ -6,6 +6,7 @@
 
 #include "ptx/math.h"
 #include "ptx/mma.h"
+#include "ptx/mma8.h"
 #include "runtime/collective.h"
 
 namespace attentile::emulator {
@@ -18,6 +19,43 @@ void check_row(const void* row, const char* instruction) {
 float element(bool is_bf16, uint32_t word, int half) {
   const auto bits = static_cast<uint16_t>(word >> (16 * half));
   return is_bf16 ? ptx::to_float(Bf16{bits}) : ptx::to_float(Fp16{bits});
+}
+
+template <class Of, class Rows, class Columns>
+void add_products(Of of, const Rows& rows, const Columns& columns) {
+  for (int lane = 0; lane < kWarpLanes; ++lane) {
+    for (int i = 0; i < 4; ++i) {
+      const auto& row = rows[lane / 4 + 8 * (i / 2)];
+      const auto& column = columns[2 * (lane % 4) + i % 2];
+      of(lane).sums[i] =
+          std::inner_product(row.begin(), row.end(), column.begin(), of(lane).sums[i]);
+    }
+  }
+}
+
+template <class Sum, class Read>
+void multiply_bytes(Sum* sums, const uint32_t* a, const uint32_t* b, Read read) {
+  struct {
+    Sum* sums;
+    const uint32_t* a;
+    const uint32_t* b;
+  } mine{sums, a, b};
+  collective("mma8", mine, [read](auto of) {
+    std::array<std::array<Sum, 32>, 16> rows{};
+    std::array<std::array<Sum, 32>, 8> columns{};
+    for (int lane = 0; lane < kWarpLanes; ++lane) {
+      for (int byte = 0; byte < 4; ++byte) {
+        const int k = 4 * (lane % 4) + byte;
+        const auto number = [&](uint32_t word) {
+          return read(static_cast<uint8_t>(word >> 8 * byte));
+        };
+        for (int i = 0; i < 4; ++i)
+          rows[lane / 4 + 8 * (i % 2)][k + 16 * (i / 2)] = number(of(lane).a[i]);
+        for (int i = 0; i < 2; ++i) columns[lane / 4][k + 16 * i] = number(of(lane).b[i]);
+      }
+    }
+    add_products(of, rows, columns);
+  });
 }
 
 }  // namespace
@@ -41,14 +79,7 @@ void mma(bool is_bf16, float* sums, const uint32_t* a, const uint32_t* b) {
           columns[lane / 4][k + 8 * i] = element(is_bf16, of(lane).b[i], half);
       }
     }
-    for (int lane = 0; lane < kWarpLanes; ++lane) {
-      for (int i = 0; i < 4; ++i) {
-        const auto& row = rows[lane / 4 + 8 * (i / 2)];
-        const auto& column = columns[2 * (lane % 4) + i % 2];
-        of(lane).sums[i] =
-            std::inner_product(row.begin(), row.end(), column.begin(), of(lane).sums[i]);
-      }
-    }
+    add_products(of, rows, columns);
   });
 }
 
@@ -57,6 +88,14 @@ void mma(bool is_bf16, float* sums, const uint32_t* a, const uint32_t* b) {
 namespace attentile::ptx {
 
 using namespace emulator;
+
+void mma8(int32_t (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  multiply_bytes(sums, a, b, [](uint8_t byte) { return int32_t{byte ^ 0x80} - 0x80; });
+}
+
+void mma8(float (&sums)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  multiply_bytes(sums, a, b, [](uint8_t byte) { return element(false, widen_fp8(byte), 0); });
+}
 
 void load_matrices(uint32_t (&words)[4], const void* shared_row) {
   check_row(shared_row, "load_matrices");

@@ -1,0 +1,63 @@
+// One of the decode kernel's loader warps, which take turns at 32 keys.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/decode_keys.h"
+#include "gpu/decode_shared.h"
+#include "ptx/thread.h"
+#include "tile/gather.h"
+#include "tile/pipeline.h"
+
+namespace attentile::gpu {
+
+template <class Config>
+ATTENTILE_DEVICE void load_decode_stages(const DecodeParams& params, DecodeShared<Config>& shared,
+                                         int loader) {
+  constexpr int kStride = 32 * Config::kLoaders;
+  tile::Cursor<Config::kStages> at;
+  uint32_t offset = 32 * loader;  // of this warp's next keys, in the stage at the cursor
+  const auto settle = [&] {
+    for (; offset >= Config::kKeys; offset -= Config::kKeys) at.advance();
+  };
+  uint32_t carried = offset;  // the same, from the start of the next work
+  settle();
+  shared.ring.for_each([&](const DecodeWork& posted) {
+    const DecodeWork work = posted;
+    const int32_t end = work.blocks.end * Config::kKeys;
+    int32_t first_key = work.blocks.begin * Config::kKeys + carried;
+    LaneKey ahead(params, work, first_key);
+    for (; first_key < end; first_key += kStride) {
+      LaneKey key = ahead;
+      ahead = LaneKey(params, work, first_key + kStride);
+      const LoadedKeys loaded = key.admit(params, work, first_key);
+      shared.pipeline.wait_empty(at);
+      shared.keys[at.stage()][offset / 32] = loaded;
+      auto& tiles = shared.stages[at.stage()].tiles;
+      ptx::Mbarrier& full = shared.pipeline.full(at);
+      bool gathers = true;
+      if constexpr (Config::kHopper) {
+        gathers = !goes_by_tma(params, loaded);
+        const auto load = [&](int row, KeyPlace place) {
+          load_run(params, tiles[0], offset + row, params.k_map, 0, place, work.k_head, full);
+          load_run(params, tiles[1], offset + row, params.second_map, 0, place, work.k_head, full);
+        };
+        if (!gathers) key.load_runs(params, full, sizeof(tiles) / Config::kWords, load);
+      }
+      if (gathers) {
+        if (loaded.live != 0) {
+          tile::gather_rows<32>(tiles[0], offset, key.row(params.k, work.k_head),
+                                params.k.row_bytes);
+          tile::gather_rows<32>(tiles[1], offset, key.row(params.v, work.k_head),
+                                params.v.row_bytes);
+        }
+        hand_over_copies(full);
+      }
+      offset += kStride;
+      settle();
+    }
+    carried = first_key - end;
+  });
+}
+
+}  // namespace attentile::gpu
