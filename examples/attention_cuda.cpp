@@ -1,4 +1,4 @@
-// Causal BF16 attention over packed sequences on a Hopper GPU, checked against the CPU back end.
+// Causal BF16 attention over packed sequences on a GPU, checked against the CPU back end.
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
@@ -90,7 +90,7 @@ attentile::Plan make_plan(const Inputs& inputs, attentile_backend backend, int32
 }
 
 Tensor attend_on_gpu(const Inputs& inputs) {
-  const attentile::Plan plan = make_plan(inputs, ATTENTILE_BACKEND_HOPPER, 0);
+  const attentile::Plan plan = make_plan(inputs, ATTENTILE_BACKEND_AUTO, 0);
   std::printf("%s\n", plan.describe().c_str());
 
   Gpu gpu;
@@ -158,17 +158,17 @@ float largest_difference(const Tensor& a, const Tensor& b) {
   return largest;
 }
 
-bool has_hopper_gpu() {
+bool has_gpu() {
   int major = 0;
   return cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0) == cudaSuccess &&
-         major == 9;
+         major >= 8;
 }
 
 }  // namespace
 
 int main() try {
-  if (!has_hopper_gpu()) {
-    std::puts("skipped: device 0 is not a Hopper GPU");
+  if (!has_gpu()) {
+    std::puts("skipped: device 0 is not a GPU from Ampere on");
     return kSkipped;
   }
   const Inputs inputs{random_tensor(kQueryHeads, 1),

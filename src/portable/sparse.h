@@ -188,7 +188,7 @@ class SparseConsumer {
     start(work);
     const int32_t stride = params_.tiling.splits.value() * kWideKeys;
     for (int32_t first = work.split * kWideKeys; first < slots.entries(); first += stride) {
-      const auto live = std::bit_cast<uint32_t>(shared_.live[rows_.wait()]);
+      const auto live = reinterpret_cast<const uint32_t&>(shared_.live[rows_.wait()]);
       if (ptx::any_lane(has_rows && live != 0)) add_keys(live);
       rows_.release();
     }
