@@ -1,0 +1,1 @@
+"""A seeded fuzzer over every operator. docs/development.md describes it."""

@@ -1,0 +1,46 @@
+"""The operator families. Each draws a call from a Case, and raises if its result is wrong."""
+
+from fuzz.families import (
+    append,
+    cache_writes,
+    dense,
+    fp8,
+    indexer,
+    indexer_loss,
+    merge,
+    nsa_attention,
+    nsa_branches,
+    nsa_compress,
+    query_preparation,
+    serving,
+    sparse,
+    topk,
+    two_segment,
+    v4_attention,
+    v4_compress,
+)
+
+# Name: (function, its share of the cases).
+FAMILIES = {
+    "dense": (dense.fuzz_lengths, 8),
+    "custom-masks": (dense.fuzz_custom_masks, 3),
+    "serving": (serving.fuzz_attention, 6),
+    "mla-decode": (serving.fuzz_mla, 2),
+    "fp8-attention": (fp8.fuzz_quantising, 3),
+    "fp8-inputs": (fp8.fuzz_quantised, 1),
+    "merge": (merge.fuzz, 1),
+    "append": (append.fuzz, 2),
+    "prepare-query": (query_preparation.fuzz, 2),
+    "write-cache": (cache_writes.fuzz, 2),
+    "indexer": (indexer.fuzz, 3),
+    "topk": (topk.fuzz, 2),
+    "kl-loss": (indexer_loss.fuzz, 1),
+    "sparse": (sparse.fuzz, 3),
+    "v4-attention": (v4_attention.fuzz, 3),
+    "v4-compress": (v4_compress.fuzz, 2),
+    "two-segment": (two_segment.fuzz, 1),
+    "nsa-compress": (nsa_compress.fuzz, 1),
+    "nsa-entries": (nsa_branches.fuzz_entries, 1),
+    "nsa-selection": (nsa_branches.fuzz_selection, 2),
+    "nsa": (nsa_attention.fuzz, 1),
+}
