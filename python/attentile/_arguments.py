@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 _INT64_MAX = 2**63 - 1
+MOST_TOKENS = 2**30 - 1
 
 
 def _reject(name: str, value: object, expected: str) -> NoReturn:
@@ -45,6 +46,12 @@ def integer(name: str, value: Any) -> Any:
     if not torch.compiler.is_compiling() and abs(int(value)) > _INT64_MAX:
         raise ValueError(f"{name} is {value}; it must fit in 64 bits")
     return value
+
+
+def size_within(name: str, size: int, things: str, most: int = MOST_TOKENS) -> None:
+    """For a size that would exhaust memory or time before the compiled code refused it."""
+    if not torch.compiler.is_compiling() and size > most:
+        raise ValueError(f"{name} has {size} {things}; one call takes at most {most}")
 
 
 def dtype(name: str, value: object, choices: tuple[torch.dtype, ...]) -> torch.dtype:

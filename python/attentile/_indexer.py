@@ -1,5 +1,6 @@
 """The lightning indexer's logits, exact top-k, and the two in one."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,6 @@ _indexer = ops.indexer.default
 _topk = ops.topk.default
 
 _MAX_TOPK = 4096
-_MAX_KEYS = 2**30 - 1
 
 
 class _Call(NamedTuple):
@@ -40,7 +40,8 @@ class _Call(NamedTuple):
             ends=self.ends, seqlens_k=self.seqlens_k,
         )  # fmt: skip
         if self.max_seqlen_k is not None:
-            _check_range("max_seqlen_k", self.max_seqlen_k, 0, _MAX_KEYS)
+            _check_range("max_seqlen_k", self.max_seqlen_k, 0, _arguments.MOST_TOKENS)
+        _arguments.size_within("q", math.prod(self.q.shape[:-2]), "tokens")
         _arguments.flag("fill", self.fill)
         _arguments.flag("slots", self.slots)
 
@@ -116,7 +117,9 @@ def logits(
             "torch.no_grad(), or detach them"
         )
     if out is None:
-        out = q.new_empty((*q.shape[:-2], call.logit_columns()), dtype=torch.float32)
+        columns = call.logit_columns()
+        _arguments.size_within("k", columns, "keys")
+        out = q.new_empty((*q.shape[:-2], columns), dtype=torch.float32)
     return _write(_indexer, out, None, *call)
 
 
@@ -153,6 +156,8 @@ def topk(
     _arguments.tensor("scores", scores, scores)
     _check_optional(scores, "scores", starts=starts, ends=ends, page_table=page_table, out=out)
     _check_range("k", k, 1, _MAX_TOPK)
+    _arguments.size_within("scores", math.prod(scores.shape[:-1]), "rows")
+    _arguments.size_within("scores", math.prod(scores.shape[-1:]), "columns")
     if page_size is not None:
         _arguments.integer("page_size", page_size)
     if out is None:

@@ -1,5 +1,6 @@
 """What comes before DeepSeek's attention: preparing its queries, and writing its caches."""
 
+import math
 from typing import Any
 
 import torch
@@ -81,6 +82,7 @@ def prepare_query(
         },
     )  # fmt: skip
     if out is None:
+        _arguments.size_within("q_rope", math.prod(q_rope.shape[:1]), "tokens")
         width = _ROPE_DIM if q_latent is None else _LATENT_DIM + _ROPE_DIM
         out = q_rope.new_empty((*q_rope.shape[:2], width), dtype=None if q_scale is None else _FP8)
     if index_q is None and index_rotary_table is not None:
@@ -130,6 +132,7 @@ def prepare_v4_query(
         },
     )  # fmt: skip
     if out is None:
+        _arguments.size_within("q", math.prod(q.shape[:1]), "tokens")
         out = q.new_empty(q.shape)
     outputs = (out, *_index_outputs(index_q, index_weights, index_q_out, index_weights_out))
     run_writer(

@@ -1,5 +1,6 @@
 """NSA's three branches in one call."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from attentile import _arguments, _attention
 from attentile._nsa.compression import compression_attention, select_blocks
-from attentile._nsa.pooling import check_rule, compress, entry_count
+from attentile._nsa.pooling import MOST_TOKENS, check_rule, compress, entry_count
 from attentile._nsa.selection import Selection, attend
 
 
@@ -85,6 +86,8 @@ def attention(
         "page_table": page_table,
     }  # fmt: skip
     _check_keys(q, k, v, keys)
+    for name, x in (("q", q), ("k", k)):
+        _arguments.size_within(name, math.prod(x.shape[-3:-2]), "tokens", MOST_TOKENS)
     k_window, v_window = (k, v) if window_kv is None else _pair("window_kv", window_kv)
     window_out = attend_window(
         q, k_window, v_window, window, deterministic=deterministic, **queries,

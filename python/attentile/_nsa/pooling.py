@@ -13,6 +13,8 @@ _compress = ops.nsa_compress.default
 _compress_into = ops.nsa_compress_into.default
 _compress_backward = ops.nsa_compress_backward.default
 
+MOST_TOKENS = 2**28
+
 
 def compress(
     x: Tensor,
@@ -112,8 +114,10 @@ def _compress_all(
 ) -> Any:  # fmt: skip
     """Wrong shapes pass through here, for the operator to report."""
     tokens = x.shape[-3] if x.dim() >= 3 else 0
+    _arguments.size_within("x", tokens, "tokens", MOST_TOKENS)
     if starts is None or starts.dim() != 1 or len(starts) == 0:
         room = tokens * (table.shape[1] if table is not None and table.dim() == 2 else 1)
+        _arguments.size_within("page_table", room, "tokens to a sequence", MOST_TOKENS)
         entries = entry_count(room, length, stride)
         return _compress(x, entries, length, stride, starts, None, used, table)
     if len(starts) == 1 and x.dim() == 3:
