@@ -5,7 +5,7 @@ from entry_caches import EntryCache
 from fuzz.calls import Fault, call
 from fuzz.draws import INT32_MIN
 from fuzz.placement import Layout
-from harness import ON_CPU
+from harness import ON_CPU, randn
 from preparing import FAR_NUMBERS, TABLE_ROWS
 from test_v4_preparation import check_written, new_keys
 from test_write_cache import FORMS, Write
@@ -47,7 +47,10 @@ def fuzz(case):
         check_written(cache, given, [token for token in range(tokens) if token not in left_out])
         return
     write = Write(case.choice(list(FORMS)), tokens, pages, page_size, dtype, **norm)
-    if "norm_weight" in norm:
+    if "tight_scales" in write.options:
+        # Ratios of 16-bit numbers make exact ties, which a scale's last bit would decide.
+        write.options["norm_weight"] = randn(512)
+    elif "norm_weight" in norm:
         write.options.pop("norm_bias", None)
     names = ("k",) if write.format == "index" else ("latent", "k_rope")
     given = dict(zip(names, write.rows, strict=True)) | write.options
