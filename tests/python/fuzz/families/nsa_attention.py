@@ -14,7 +14,8 @@ from fuzz.sequences import draw_lengths, paged_side, side_of
 from nsa_inputs import positions
 
 # The tolerance compares the largest errors of two computations, which takes a sample of rows.
-_LEAST_QUERIES = 16
+# A lone entry's gradient is exactly 0, so entries that get one of their own are several.
+_LEAST_QUERIES, _LEAST_ENTRIES = 16, 4
 
 
 def nsa_attention(k_entries=None, v_entries=None, k_window=None, v_window=None, **arguments):
@@ -37,7 +38,11 @@ def fuzz(case):
     inputs = problems.draw_tensors(shape, widths, queries, keys, dtype)
     inputs["gates"] = queries.random(shape.heads, 3, dtype=dtype).nan_to_num(0)
     sides = {"q": queries, "k": keys, "v": keys, "gates": queries}
-    if layout == "batched" and case.chance(0.5):
+    if (
+        layout == "batched"
+        and case.chance(0.6)
+        and entry_count(min(used), **rule) >= _LEAST_ENTRIES
+    ):
         entries = side_of(case, "k", [entry_count(count, **rule) for count in used], packed=False)
         for branch, side in (("entries", entries), ("window", keys)):
             for name, width in zip("kv", widths, strict=True):
