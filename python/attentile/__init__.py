@@ -4,6 +4,9 @@ import importlib as _importlib
 import types as _types
 import typing as _typing
 
+from attentile import _requirements  # noqa: F401 (must come first)
+
+# isort: split
 from attentile import indexer, masks, mla, nsa, v4
 from attentile._append import append_kv
 from attentile._attention import attention, check_errors, explain, is_supported, workspace_bytes

@@ -24,8 +24,8 @@ def _load() -> None:
         torch.ops.load_library(str(path))
     except OSError as error:
         raise ImportError(
-            f"{path} did not load: {error.__cause__ or error}. It needs PyTorch 2.10 or later, "
-            f"and this is {torch.__version__}."
+            f"{path} did not load: {error.__cause__ or error}. Reinstall attentile, or build it "
+            "from source on this machine."
         ) from error
 
 

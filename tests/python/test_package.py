@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import os
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -23,6 +24,14 @@ def test_public_names():
     assert all(hasattr(attentile, name) for name in names)
 
 
+def run_script(script, *first_paths):
+    paths = [*map(str, first_paths), str(Path(attentile.__file__).parents[1]), *sys.path]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    return subprocess.run(
+        [sys.executable, "-c", script], env=environment, capture_output=True, text=True
+    )
+
+
 def test_subpackages_are_imported_on_first_use():
     script = """
 import sys, attentile
@@ -30,10 +39,26 @@ assert not {"attentile.compat", "attentile.integrations"} & sys.modules.keys()
 assert callable(attentile.compat.install) and callable(attentile.integrations.transformers.register)
 assert not hasattr(attentile, "absent")
 """
-    paths = os.pathsep.join([str(Path(attentile.__file__).parents[1]), *sys.path])
-    subprocess.run(
-        [sys.executable, "-c", script], env=os.environ | {"PYTHONPATH": paths}, check=True
+    run = run_script(script)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("version", ["1.13.1", "2.9.1+cu128", "2.9.0a0+git145a3a7"])
+def test_an_old_pytorch_gets_one_message(version, tmp_path):
+    """This PyTorch has nothing but a version, so any earlier use of it would fail differently."""
+    (tmp_path / "torch.py").write_text(f"__version__ = {version!r}")
+    errors = run_script("import attentile", tmp_path).stderr
+    assert errors.count("Traceback") == 1
+    assert errors.splitlines()[-1] == (
+        f"ImportError: attentile needs PyTorch 2.10 or later, and this is {version}. "
+        f"Upgrade it: {sys.executable} -m pip install --upgrade 'torch>=2.10'"
     )
+
+
+@pytest.mark.parametrize("version", ["2.10.0a0+git145a3a7", "2.10.0+cpu", "2.100.1", "3.0.0.dev1"])
+def test_later_pytorch_versions_are_accepted(version, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", version)
+    runpy.run_path(attentile._requirements.__file__)
 
 
 def test_version_is_the_c_librarys():
