@@ -24,6 +24,8 @@ GPU_BACKENDS := $(if $(CAN_RUN_GPU),$(if $(filter 9.0,$(CARDS)),hopper) portable
 BACKENDS ?= cpu emulated-hopper emulated-portable $(GPU_BACKENDS)
 # Without a card: the oldest, whose code differs the most, and Hopper.
 ARCHITECTURES ?= $(if $(CARDS),native,80,90)
+PACKAGED_ARCHITECTURES ?= all
+PACKAGED_BACKENDS ?= cpu $(if $(NVCC),portable)
 
 CPP_FILES = $(shell find include src tests examples -type f -regex '.*\.\(c\|cpp\|cu\|cuh\|h\|hpp\)')
 
@@ -46,7 +48,15 @@ mkdir -p python/attentile/lib
 cp --remove-destination build/lib/libattentile*.so python/attentile/lib/
 endef
 
-.PHONY: demo test build lint format sanitize memcheck wheel clean tools
+# Without CXX, scikit-build-core calls the compiler by another name, and misses build/'s ccache keys.
+pip_build_settings = CXX="$${CXX:-c++}" \
+  CMAKE_ARGS="-DATTENTILE_ARCHITECTURES=$(PACKAGED_ARCHITECTURES) $(CMAKE_FLAGS)" \
+  CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS)
+
+check_packages = $(BIN)/python tests/install/check_packages.py --backends $(PACKAGED_BACKENDS)
+
+.PHONY: demo test build lint format sanitize memcheck clean tools
+.PHONY: wheel sdist check-wheel check-install
 .NOTPARALLEL:
 
 # The GPU kernels take minutes to compile, so the demo builds them only for a card that runs them.
@@ -105,7 +115,21 @@ memcheck: build
 	  $(BIN)/python -m pytest -q -m memcheck -n $(JOBS) --maxprocesses 6 $(PYTEST_FLAGS)
 
 wheel: tools
-	$(BIN)/python -m pip wheel --no-build-isolation --no-deps --wheel-dir dist .
+	rm -f dist/*.whl
+	$(pip_build_settings) $(BIN)/python -m pip wheel -v --no-build-isolation --no-deps -w dist .
+
+sdist: .venv/installed
+	rm -f dist/*.tar.gz
+	$(BIN)/python -c 'from scikit_build_core.build import build_sdist; build_sdist("dist")'
+
+# The checks build for what `make build` does, so that ccache has the kernels already.
+check-wheel check-install: PACKAGED_ARCHITECTURES = $(ARCHITECTURES)
+
+check-wheel: wheel
+	$(check_packages) --borrow-dependencies --wheel dist/*.whl
+
+check-install: wheel sdist
+	$(pip_build_settings) $(check_packages) --wheel dist/*.whl --sdist dist/*.tar.gz --repository .
 
 clean:
 	rm -rf build build-sanitize build-wheel dist python/attentile/lib
