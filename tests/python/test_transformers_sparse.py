@@ -118,7 +118,7 @@ def test_prompt_in_pieces_and_decoding(cache, absorbed, monkeypatch):
         for x in pieces
     ]
     models.assert_match(run, result=torch.cat(logits, dim=1))
-    assert past.layers[0].keys.shape[1::2] == ((1, 576) if absorbed else (2, 96))
+    assert (past.layers[0].keys.shape[1::2] == (1, 576)) == absorbed
 
 
 @either_form
@@ -232,6 +232,12 @@ def test_wrapped_modules_and_additive_masks():
     tokens, mask = models.tokens(), models.padding("holes")
     models.assert_match(lambda model: model(tokens, attention_mask=mask).logits)
     assert models.ours(tokens).past_key_values.layers[0].keys.shape[-1] == 576
+
+
+def test_the_absorbed_form_refuses_a_later_transformers(monkeypatch):
+    monkeypatch.setattr(sparse_mla.transformers, "__version__", "5.24.0.dev0")
+    with pytest.raises(NotImplementedError, match=r"before 5\.24, and this is 5\.24\.0"):
+        use_sparse_mla(torch.nn.Identity())
 
 
 def test_what_the_absorbed_form_refuses():

@@ -8,6 +8,7 @@ from types import MethodType
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from transformers.models.deepseek_v32.modeling_deepseek_v32 import DeepseekV32Attention
 
@@ -27,6 +28,12 @@ _SIZES = {
 
 
 def replace_modules(model: nn.Module) -> None:
+    # Later versions hand the layer its cache and its mask in other ways.
+    if tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 24):
+        raise NotImplementedError(
+            "use_sparse_mla needs transformers before 5.24, and this is "
+            f"{transformers.__version__}; `pip install 'transformers<5.23'` gives a tested one"
+        )
     modules = [module for module in model.modules() if isinstance(module, DeepseekV32Attention)]
     if not modules:
         raise ValueError(f"{type(model).__name__} has no attention layer of deepseek_v32")
