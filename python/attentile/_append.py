@@ -90,8 +90,8 @@ def append_kv(
             _arguments.tensor(name, optional, k, "k")
     try:
         (ops.append_kv_traced.default if traced else _append_kv)(*arguments)
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
 
 

@@ -221,7 +221,11 @@ def check_errors() -> None:
     A kernel cannot raise, so it treats the sequence or page at fault as empty and sets a flag. This
     waits for the GPU, reads the flag and clears it.
     """
-    _ops.check_errors()
+    try:
+        _ops.check_errors()
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
+        raise
 
 
 def run(
@@ -233,8 +237,8 @@ def run(
         return SCALED_ATTENTION.run(scaling, call, out, workspace)
     try:
         results = _autograd.attention(call, out, workspace)
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     return results if call.return_lse else results[0]
 
@@ -250,8 +254,8 @@ def plan(
     _autograd.needs_gradient(call, out, workspace)
     try:
         return _ops.explain(out, workspace, *cast)  # type: ignore[no-any-return]
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
 
 

@@ -157,8 +157,8 @@ class _Attention(torch.autograd.Function):
                 d_out, d_lse, out, lse, *wanted[3:6],
                 q, k, v, True, *ctx.options, deterministic, *tensors,
             )  # fmt: skip
-        except RuntimeError as error:
-            _ops.raise_if_unsupported(error)
+        except (RuntimeError, ValueError) as error:
+            _ops.raise_if_refused(error)
             raise
         # Autograd casts each to its input's dtype, and sums the mask's down to the mask's shape.
         return (

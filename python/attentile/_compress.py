@@ -96,8 +96,8 @@ def compress(
             dtype = _arguments.dtype("out_dtype", out_dtype, _FLOAT_TYPES)
         try:
             return _compress(dtype, *inputs)
-        except RuntimeError as error:
-            _ops.raise_if_unsupported(error)
+        except (RuntimeError, ValueError) as error:
+            _ops.raise_if_refused(error)
             raise
 
     if out_dtype is not None:

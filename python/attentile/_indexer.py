@@ -223,8 +223,8 @@ def workspace_bytes(q: Tensor, k: Tensor, weights: Tensor, topk: int, **options:
     _check_range("topk", topk, 1, _MAX_TOPK)
     try:
         return int(ops.indexer_workspace_bytes.default(*call))
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
 
 
@@ -247,8 +247,8 @@ def _check_range(name: str, value: int, least: int, most: int) -> None:
 def _write(operator: Callable[..., None], out: Tensor, *arguments: object) -> Tensor:
     try:
         operator(out, *arguments)
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)

@@ -119,8 +119,8 @@ def kl_loss(
     needs_gradient = needs_gradient or torch.compiler.is_exporting()
     try:
         loss: Tensor = _forward(needs_gradient, *call)[0]
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     return loss
 

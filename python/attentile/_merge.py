@@ -64,8 +64,8 @@ def merge_states(
         if out is not None:
             return out, (_merge_states_out if traced else _merge_into)(out, outs, lses)
         merged, lse = (_merge_states if traced else _merge)(outs, lses, out_dtype or outs.dtype)
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     return merged, lse
 

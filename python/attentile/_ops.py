@@ -19,8 +19,8 @@ attention_backward = ops.attention_backward.default
 explain = ops.explain.default
 check_errors = ops.check_errors.default
 
-# How the binding marks a RuntimeError that stands for NotImplementedError.
-_UNSUPPORTED = "unsupported: "
+# The stable ABI promises no exception but RuntimeError, so the binding's messages name their kind.
+_REFUSALS = {"invalid: ": ValueError, "unsupported: ": NotImplementedError}
 
 
 class Call(NamedTuple):
@@ -83,9 +83,10 @@ class Call(NamedTuple):
         )
 
 
-def raise_if_unsupported(error: RuntimeError) -> None:
-    if str(error).startswith(_UNSUPPORTED):
-        raise NotImplementedError(str(error).removeprefix(_UNSUPPORTED)) from None
+def raise_if_refused(error: Exception) -> None:
+    for prefix, kind in _REFUSALS.items():
+        if str(error).startswith(prefix):
+            raise kind(str(error).removeprefix(prefix)) from None
 
 
 def _fake_float32(q: Tensor, wanted: bool, *shape: int) -> Tensor:

@@ -322,8 +322,8 @@ def run_writer(operator: Any, outputs: tuple[Tensor | None, ...], *inputs: objec
     """Runs an operator whose first arguments are the tensors that it writes."""
     try:
         operator(*outputs, *inputs)
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     if not torch.compiler.is_compiling():
         _increment_version([x for x in outputs if x is not None])

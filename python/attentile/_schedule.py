@@ -76,7 +76,7 @@ def schedule(
             None if chunk is None else _arguments.integer("chunk", chunk),
             kv_dtype == torch.float8_e4m3fn,
         )
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     return out

@@ -111,8 +111,8 @@ def plan(
     try:
         with _AutoDispatchBelowAutograd():
             description, size = ops.explain_sparse_attention.default(*call)
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     return description, size
 
@@ -163,8 +163,8 @@ def run(
             lse, max_logits = (_sparse_attention_out if traced else _operators.attend_into)(
                 out, workspace, *call
             )
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     return out, lse, max_logits
 

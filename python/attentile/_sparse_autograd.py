@@ -132,8 +132,8 @@ class _Attention(torch.autograd.Function):
         run = ctx.operators.backward if is_traced() else ctx.operators.differentiate
         try:
             gradients = run(d_out, d_lse, out, lse, *call)
-        except RuntimeError as error:
-            _ops.raise_if_unsupported(error)
+        except (RuntimeError, ValueError) as error:
+            _ops.raise_if_refused(error)
             raise
         kept = (x if needed else None for x, needed in zip(gradients, wanted, strict=False))
         return *kept, None, None

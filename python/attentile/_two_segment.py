@@ -60,8 +60,8 @@ def two_segment_attention(
         out, lse = (_two_segment_attention if torch.compiler.is_compiling() else _attend)(
             *arguments
         )
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     return out, lse
 

@@ -139,8 +139,8 @@ def plan(
     try:
         with _AutoDispatchBelowAutograd():
             description, size = ops.explain_v4_attention.default(*call)
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     return description, size
 
@@ -205,8 +205,8 @@ def run(
             out, lse = (_attention if traced else _operators.attend)(*call)
         else:
             lse = (_attention_out if traced else _operators.attend_into)(out, workspace, *call)
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     return out, lse
 

@@ -82,8 +82,8 @@ class Variant:
                 out = own.new_out(call) if out is None else out
                 into: Callable[..., Any] = self.into if is_traced else self._checked_into
                 lse = into(out, workspace, *own, *call)
-        except RuntimeError as error:
-            _ops.raise_if_unsupported(error)
+        except (RuntimeError, ValueError) as error:
+            _ops.raise_if_refused(error)
             raise
         return (out, lse) if call.return_lse else out
 
@@ -93,8 +93,8 @@ class Variant:
         """The description of the call's plan, and the size of its workspace."""
         try:
             return self._explain(out, workspace, *own, *call)  # type: ignore[no-any-return]
-        except RuntimeError as error:
-            _ops.raise_if_unsupported(error)
+        except (RuntimeError, ValueError) as error:
+            _ops.raise_if_refused(error)
             raise
 
     def refuse_derivatives(self, *arguments: object) -> None:

@@ -20,6 +20,7 @@ from harness import (
     starts,
 )
 from layouts import LAYOUTS
+from refusals import OPERATOR_REFUSAL
 
 FP8 = torch.float8_e4m3fn
 INT32_MAX = 2**31 - 1
@@ -123,7 +124,8 @@ class Append:
 
     def check_fault(self, message, left_out, function=attentile.append_kv):
         """The CPU writes nothing, and a GPU all that is not at fault."""
-        with pytest.raises(ValueError, match=message):
+        kinds = ValueError if function is attentile.append_kv else OPERATOR_REFUSAL
+        with pytest.raises(kinds, match=message):
             self.run(function)
             assert not ON_CPU
             attentile.check_errors()

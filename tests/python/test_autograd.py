@@ -28,6 +28,7 @@ from harness import (
     starts,
 )
 from layouts import LAYOUTS
+from refusals import OPERATOR_REFUSAL
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 eager_and_compiled = pytest.mark.parametrize(
@@ -117,7 +118,7 @@ def test_backward_operator_checks_its_tensors(index, name):
     q, k, v = batched(2, 9, 30)
     results = [random_d_out(q, v), random_d_lse(q), *run(q, k, v)]
     results[index] = results[index][:1]
-    with pytest.raises(ValueError, match=rf"^{name} has shape \[1, "):
+    with pytest.raises(OPERATOR_REFUSAL, match=rf"\b{name} has shape \[1, "):
         _ops.attention_backward(*results, False, False, False, q, k, v)
 
 
@@ -330,7 +331,7 @@ def test_out_is_refused_where_a_gradient_is_needed(name, wrap):
     assert not attentile.is_supported(**inputs)
     with torch.no_grad():
         assert_same(wrap(run)(**inputs), run(*(inputs[x] for x in "qkv")))
-        with pytest.raises(ValueError, match="out has dtype float32"):
+        with pytest.raises(OPERATOR_REFUSAL, match="out has dtype float32"):
             wrap(run)(**inputs | {"out": inputs["out"].float()})
 
 

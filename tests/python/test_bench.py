@@ -230,7 +230,8 @@ def test_decode_check_passes_a_right_output_and_no_other(row):
     (inputs,) = make_input_sets(workload)
     call, table = OUR_DECODE_CONTENDERS["attentile"](workload), page_table(workload)
     check_decode(workload, inputs, table, call)
-    table[0, 1] = table[1, 0]
+    # The check's queries are sharp, so one wrong page of many may carry no weight.
+    table[0, 1::2] = table[1, 0]
     with pytest.raises(AssertionError):
         check_decode(workload, inputs, table, call)
 

@@ -31,6 +31,7 @@ from harness import (
 )
 from layouts import LAYOUTS
 from paging import FP8
+from refusals import OPERATOR_REFUSAL
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -338,7 +339,7 @@ def test_compile_with_out():
 
 def test_compiled_call_raises_the_eager_error():
     q, k, v = sound().values()
-    with pytest.raises(ValueError, match=r"v has shape \[2, 6, 2, 16\]"):
+    with pytest.raises(OPERATOR_REFUSAL, match=r"v has shape \[2, 6, 2, 16\]"):
         compiled(run_fp8)(q, k, v[:, :6])
 
 

@@ -18,6 +18,7 @@ from harness import (
     randn,
     run,
 )
+from refusals import OPERATOR_REFUSAL
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 
@@ -101,9 +102,9 @@ def test_compile_with_out():
 
 def test_compiled_call_raises_the_eager_error():
     q, k, v = batched(2, 5, 7)
-    with pytest.raises(ValueError, match=r"v has shape \[2, 6, 1, 64\]"):
+    with pytest.raises(OPERATOR_REFUSAL, match=r"v has shape \[2, 6, 1, 64\]"):
         compiled(run)(q, k, v[:, :6])
-    with pytest.raises(ValueError, match=r"q has shape \[2, 64\]"):
+    with pytest.raises(OPERATOR_REFUSAL, match=r"q has shape \[2, 64\]"):
         compiled(run)(q[0, 0], k, v)
 
 

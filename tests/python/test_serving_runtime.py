@@ -114,6 +114,9 @@ TRACERS = {
 @pytest.mark.parametrize("extra", [{}, {"softcap": 3.0}], ids=["usual", "extras"])
 @pytest.mark.parametrize("tracer", TRACERS)
 def test_a_trace_of_a_decoding_step_has_gradients(tracer, extra):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no torch.jit.trace")
+
     def step(q, k, v, used):
         return attentile.attention(q, k, v, seqlens_k=used, **extra)
 

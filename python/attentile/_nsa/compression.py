@@ -127,8 +127,8 @@ def select_blocks(
             _arguments.flag("return_scores", return_scores),
             *call._replace(q=call.q.detach(), k=entries, v=entries),
         )
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     return (blocks, scores) if return_scores else blocks
 

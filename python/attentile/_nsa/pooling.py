@@ -89,8 +89,8 @@ def compress(
             seqlens,
             page_table,
         )
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     if not torch.compiler.is_compiling():
         torch.autograd.graph.increment_version(out)

@@ -89,8 +89,8 @@ def attend(
         out, lse, _, largest = run(
             trains, with_max, *own, *call._replace(return_lse=trains or call.return_lse)
         )
-    except RuntimeError as error:
-        _ops.raise_if_unsupported(error)
+    except (RuntimeError, ValueError) as error:
+        _ops.raise_if_refused(error)
         raise
     return out, lse, largest
 
@@ -160,8 +160,8 @@ class _Attention(torch.autograd.Function):
         )
         try:
             gradients = _selection_backward(d_out, d_lse, out, lse, *arguments)
-        except RuntimeError as error:
-            _ops.raise_if_unsupported(error)
+        except (RuntimeError, ValueError) as error:
+            _ops.raise_if_refused(error)
             raise
         kept = zip(gradients, ctx.needs_input_grad, strict=False)
         return *(x if needed else None for x, needed in kept), None, None, None
