@@ -74,6 +74,9 @@ class Environment:
     def python(self, *arguments: str | Path) -> str:
         return self.run(self.prefix / "bin" / "python", *arguments)
 
+    def pip_install(self, *arguments: str) -> str:
+        return self.python("-m", "pip", "install", "--no-compile", *arguments)
+
 
 def _path_without_development_tools() -> str:
     """A source build must find CMake and Ninja by itself."""
@@ -82,11 +85,10 @@ def _path_without_development_tools() -> str:
 
 
 def install(environment: Environment, url: str, options: list[str]) -> None:
-    requirement = f"attentile[transformers] @ {url}"
     if url.endswith(".whl"):
-        environment.python("-m", "pip", "install", "--no-compile", requirement, *options)
+        environment.pip_install(url, *options)
         return
-    log = environment.python("-m", "pip", "install", "--no-compile", "-v", requirement, *options)
+    log = environment.pip_install("-v", url, *options)
     if not re.search(r"\[ *\d+(/\d+|%)\] .*Building", log):
         raise CheckFailed("the build showed no progress")
 
@@ -129,6 +131,8 @@ def check_route(route: str, path: Path, arguments: argparse.Namespace) -> str:
         install(environment, url, options)
         notes.append(check_import(environment, arguments.backends))
         environment.python("-m", "attentile", "check")
+        # The extra comes only now, so that the self-test had nothing but the plain dependencies.
+        environment.pip_install("attentile[transformers]", *options)
         check_demo(environment)
     return ", ".join(notes)
 
