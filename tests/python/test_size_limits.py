@@ -7,7 +7,7 @@ import torch
 
 import attentile
 from attentile import indexer, mla, nsa, v4
-from harness import DEVICE, hopper_kernels_only
+from harness import DEVICE, gpu_kernels_only
 
 BF16, FP8, INT32 = torch.bfloat16, torch.float8_e4m3fn, torch.int32
 LIMIT, ENTRY_LIMIT = 2**30, 2**28
@@ -194,7 +194,7 @@ def test_limits_of_every_back_end(limit):
     assert_refused_quickly(*EVERYWHERE[limit])
 
 
-@hopper_kernels_only
+@gpu_kernels_only
 @pytest.mark.parametrize("limit", ON_HOPPER)
 def test_limits_of_hopper(limit):
     assert_refused_quickly(*ON_HOPPER[limit])
