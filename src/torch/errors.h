@@ -9,15 +9,17 @@
 
 namespace attentile::binding {
 
-// Raises ValueError.
+// The stable ABI promises no exception but RuntimeError, so the Python package looks for the
+// prefixes below. This one stands for ValueError.
 template <class... Parts>
 [[noreturn]] void reject(const Parts&... parts) {
   std::ostringstream message;
+  message << "invalid: ";
   (message << ... << parts);
   throw std::invalid_argument(message.str());
 }
 
-// The stable ABI cannot raise NotImplementedError, so the Python package looks for the prefix.
+// This one stands for NotImplementedError.
 [[noreturn]] inline void unsupported(const std::string& message) {
   throw std::runtime_error("unsupported: " + message);
 }
