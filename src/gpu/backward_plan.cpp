@@ -210,8 +210,9 @@ class TiledBackwardPlan final : public BackwardPlan {
                   BackwardParams& params) const {
     const Makes makes = pass.kernel->shape.makes;
     const bool by_queries = makes == Makes::kQueries;
+    // The schedule may clear every row of these, so they leave out what an earlier pass has made.
     params.d_scoring = {by_queries ? call.gradients.d_q : call.gradients.d_k,
-                        narrow(problem_.head_dim)};
+                        makes == Makes::kValues ? 0 : narrow(problem_.head_dim)};
     params.d_values = {call.gradients.d_v, by_queries ? 0 : narrow(problem_.value_dim)};
     const RowOutputs outputs{narrow(by_queries ? problem_.q_heads : problem_.k_heads * parts_),
                              params.d_scoring,

@@ -192,6 +192,20 @@ def test_bad_starts_act_as_empty(name, keys, rest):
     assert_gradients_accurate(gradients, d_out, q, k, v, seqlens_q=lengths([40, 0, 0]), **layout)
 
 
+@gpu_kernels_only
+@pytest.mark.parametrize("name", ["cu_seqlens_q", "cu_seqlens_k"])
+def test_bad_starts_spare_gradients_that_an_earlier_launch_made(name):
+    """At this size, with a score option, d_k and d_v each take a launch."""
+    q, k, v, layout = packed([40] * 3, [40] * 3, sizes=(256, 256))
+    d_out = random_d_out(q, v)
+    bad = layout | {name: lengths([0, 40, 30, 20])}
+    gradients = differentiate(d_out, q, k, v, softcap=20.0, **bad)
+    with pytest.raises(ValueError, match=name):
+        attentile.check_errors()
+    emptied = layout | {"seqlens_q": lengths([40, 0, 0])}
+    assert_gradients_accurate(gradients, d_out, q, k, v, softcap=20.0, **emptied)
+
+
 @pytest.mark.memcheck
 @gpu_kernels_only
 @pytest.mark.parametrize("tokens", [150, 900])

@@ -163,7 +163,7 @@ EVERYWHERE = {
     ),
 }
 
-ON_HOPPER = {
+ON_A_GPU = {
     "rotary columns": (72, lambda: mla.decode(rows(1, 1, 8, 328), rows(1, 8, 328), value_dim=256)),
     "tiles": (r"\d+ tiles", lambda: attentile.attention(*qkv(batch=2**20, queries=2**20))),
     "invariant sequences": (
@@ -195,6 +195,6 @@ def test_limits_of_every_back_end(limit):
 
 
 @gpu_kernels_only
-@pytest.mark.parametrize("limit", ON_HOPPER)
-def test_limits_of_hopper(limit):
-    assert_refused_quickly(*ON_HOPPER[limit])
+@pytest.mark.parametrize("limit", ON_A_GPU)
+def test_limits_of_a_gpu(limit):
+    assert_refused_quickly(*ON_A_GPU[limit])

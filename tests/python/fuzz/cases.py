@@ -20,7 +20,7 @@ _WHEEL = [name for name, (_, share) in FAMILIES.items() for _ in range(share)]
 random.Random(0).shuffle(_WHEEL)
 
 # The refusals that the back ends document. Any other is a failure.
-_LIMITS = [r"a cache is never copied", r"back end('s indexer)? takes multiples of"]
+_LIMITS = [r"a cache is never copied", r"(back end|indexer|a GPU) takes multiples of"]
 if harness.ON_EMULATOR:
     _LIMITS.append(r"no \w+ kernel in this build")
 
