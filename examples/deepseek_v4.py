@@ -286,7 +286,9 @@ def run_and_check(sizes: Sizes, ratio: int, steps: int) -> list[bool]:
             torch.cat([prefilled[b][part][0], *(result[part][b] for result in decoded)])
             for part in range(2)
         )
-        sampled = torch.linspace(0, len(prompt) - 1, CHECKED_PROMPT_TOKENS).long()
+        sampled = (
+            torch.arange(CHECKED_PROMPT_TOKENS) * (len(prompt) - 1) // (CHECKED_PROMPT_TOKENS - 1)
+        )
         for phase, rows in (("prefill", sampled), ("decode", torch.arange(len(prompt), len(x)))):
             expected, recall = plain_layer(weights, x, rows, chosen[rows])
             error = float(((out[rows] - expected).norm(dim=-1) / expected.norm(dim=-1)).max())

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "gpu/decode_results.h"
 #include "gpu/decode_scores.h"
 #include "gpu/decode_shared.h"
 #include "ptx/thread.h"
 #include "tile/pipeline.h"
+#include "tile/rescale.h"
 #include "tile/softmax.h"
 #include "tile/warp_product.h"
 
@@ -52,6 +54,9 @@ class DecodeConsumer {
 
  private:
   using Element = typename Config::Element;
+  // E4M3 becomes FP16 in a quarter of the instructions that BF16 takes, so Q and P follow it there.
+  using Factor = std::conditional_t<Config::kFp8, Fp16, Element>;
+  static constexpr bool kRescalesQueries = !std::is_same_v<Factor, Element>;
   static constexpr int kConsumerThreads = Config::kWarps * tile::kWarpThreads;
 
   ATTENTILE_DEVICE void load_queries(const DecodeWork& work, int warp_row) {
@@ -71,6 +76,7 @@ class DecodeConsumer {
               16 * step < columns - first ? pairs[first / 2 + 8 * step] : 0;
         }
       }
+      if constexpr (kRescalesQueries) q_scales_[row] = tile::rescale_to_fp16(queries_, row);
     }
     k_scale_ = Config::kFp8 ? cache_scale(params_.k_scale, work.sequence.batch, work.k_head) : 1;
   }
@@ -85,6 +91,9 @@ class DecodeConsumer {
     tile::Accumulator<Config::kStepKeys> scores;
     scores.clear();
     tile::warp_a_bt<Config::kFp8>(scores, queries_, tiles[0], key);
+    if constexpr (kRescalesQueries) {
+      scores.for_each([&](float& dot, int row, int) { dot *= q_scales_[row]; });
+    }
     if (ptx::any_lane(keys.is_plain != 0)) {
       scale_plain_scores(scores, params_, k_scale_);
     } else {
@@ -94,7 +103,7 @@ class DecodeConsumer {
     softmax_.update(scores, params_.softmax_scale);
     if (softmax_.owes_rescale()) softmax_.rescale(output_);
     softmax_.exponentiate(scores, params_.softmax_scale);
-    tile::Operand<Element, Config::kStepKeys> weights;
+    tile::Operand<Factor, Config::kStepKeys> weights;
     weights.round_from(scores);
     tile::warp_a_b<Config::kFp8>(output_, weights, tiles[1], key);
   }
@@ -168,8 +177,9 @@ class DecodeConsumer {
   int warp_;
   tile::Cursor<Config::kStages> at_;
   float k_scale_;
+  float q_scales_[tile::kThreadRows];
   tile::OnlineSoftmax softmax_;
-  tile::Operand<Element, Config::kWidth> queries_;
+  tile::Operand<Factor, Config::kWidth> queries_;
   tile::Accumulator<Config::kWidth> output_;
 };
 

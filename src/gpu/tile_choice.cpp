@@ -134,6 +134,7 @@ bool needs_general_kernel(const AttentionProblem& problem) {
 
 bool can_serve(const TileShape& shape, const AttentionProblem& problem) {
   if (shape.custom != has_custom_mask(problem) && (shape.custom || !shape.general)) return false;
+  if (shape.custom && problem.mask_block_size != 0 && shape.rows != 128) return false;
   return shape.dtype == problem.dtype && shape.head_dim >= problem.head_dim &&
          shape.value_dim >= problem.value_dim && (shape.general || !needs_general_kernel(problem));
 }

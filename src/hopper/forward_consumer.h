@@ -199,8 +199,13 @@ class ForwardConsumer {
       if (Config::kGathers && block_.warp_has(Block::kHasLostKeys)) hide_lost_keys(mask);
       if constexpr (Config::kMayBeCustom) {
         if (block_.warp_has(Block::kCustom)) {
-          keep_custom_keys(mask, params_.custom_mask, work().sequence.batch,
-                           {readable_row(0), readable_row(1)}, block_.first);
+          CustomMask custom = params_.custom_mask;
+          // Such tiles never take a block mask, and have no registers for one.
+          if (Config::kRows != 128) custom.block_shift = 0;
+          const int32_t head = work().head;  // heads that share a tile share their mask
+          keep_custom_keys(mask, custom, work().sequence.batch,
+                           {{readable_row(0).token, head}, {readable_row(1).token, head}},
+                           block_.first);
         }
       }
     }

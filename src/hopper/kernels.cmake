@@ -1,6 +1,6 @@
 # Every instantiation of the attention kernels. Each row is built for BF16 and FP16. The emulator
 # builds the types that the last column names. A custom row is a plain one that follows a custom
-# mask, with tiles that divide the mask's blocks.
+# mask, and takes a block mask only if its tiles divide the blocks.
 #
 #              head value rows keys Q      K, V   Q is read  K, V load scores  emulated
 #              size size            stages stages from       by
@@ -17,6 +17,7 @@ forward_kernel(192  128   128  112  1      2      shared     tma       general b
 forward_kernel(256  256   128  80   1      2      shared     tma       plain   bf16)
 forward_kernel(256  256   128  48   1      3      shared     tma       general bf16 fp16)
 forward_kernel(64   64    128  128  4      4      registers  tma       custom  bf16)
+forward_kernel(128  128   192  80   2      3      shared     tma       custom  bf16)
 forward_kernel(128  128   128  128  2      2      shared     tma       custom  bf16)
 forward_kernel(64   64    192  96   2      4      shared     gather    plain   bf16)
 forward_kernel(64   64    128  96   2      4      shared     gather    general bf16 fp16)

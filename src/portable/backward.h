@@ -1,11 +1,12 @@
 // The portable backward kernel. Its rows are queries, for dQ, or keys, for dK and dV, and a warp
-// owns 16 of them. A step makes S and dP, or their transposes, and multiplies dS and P with the
-// columns.
+// owns 16 or 32 of them. A step makes S and dP, or their transposes, and multiplies dS and P with
+// the columns.
 //
 // A fused kernel also passes dSᵀ through shared memory, and its warps share out dS·K, which they
 // add to FP32 sums of dQ.
 //
-// Barriers. One says that a step's columns have landed, and one that dS has been passed on.
+// Barriers. One says that a step's columns have landed, and that the last step's dS has been passed
+// on. Warps that share rows need a second.
 //
 // Bound. Shared memory's bandwidth.
 #pragma once
@@ -23,6 +24,44 @@
 
 namespace attentile::gpu::portable {
 
+// Each warp adds dS·K to the sums of 16 or 32 queries, in a slice of their channels.
+template <class Config, class Keys>
+ATTENTILE_DEVICE void add_query_terms(const BackwardRows& rows, const SumsPlace& place,
+                                      typename Config::Square& d_scores, Keys& keys) {
+  constexpr int kTiles = Config::kColumns * Config::kHeadDim >= 32 * 32 * Config::kWarps ? 2 : 1;
+  constexpr int kQuerySets = Config::kColumns / kWarpRows / kTiles;
+  constexpr int kSlice = Config::kHeadDim / (Config::kWarps / kQuerySets);
+  static_assert(kSlice <= BackwardRows::kPlaneColumns);
+  const int warp = ptx::thread_index() / kWarpThreads;
+  const int first_tile = warp % kQuerySets * kTiles;
+  const int channel = warp / kQuerySets * kSlice;
+  tile::Operand<typename Config::Element, Config::kRows> factors[kTiles];
+  tile::Accumulator<kSlice> terms[kTiles]{};
+  ATTENTILE_UNROLL
+  for (int i = 0; i < factors[0].kSteps * kTiles; ++i) {
+    load_left_transposed(factors[i % kTiles].words[i / kTiles], d_scores, i / kTiles * 16,
+                         first_tile + i % kTiles);
+  }
+  add_a_b_from(terms, factors, keys, 0, channel);
+
+  const int first_query = first_tile * kWarpRows + row_in_warp(0);
+  const int64_t first_row = place.first_row + first_query;
+  float* const sums =
+      rows.sums_of(first_row, channel / BackwardRows::kPlaneColumns) + 4 * tile::lane_in_quad();
+  ATTENTILE_UNROLL
+  for (int i = 0; i < kTiles * kThreadRows; ++i) {
+    if (first_query + 8 * i < place.skipped) continue;
+    ATTENTILE_UNROLL
+    for (int slot = 0; slot < kSlice / 4; slot += 4) {
+      const int sixteen = channel % BackwardRows::kPlaneColumns / 16 + slot / 4;
+      const auto term = [&](int next) { return terms[i / 2].at(i % 2, slot + next); };
+      ptx::add_four(sums + 8 * i * BackwardRows::kPlaneColumns +
+                        BackwardRows::place_of_sixteen(first_row, sixteen),
+                    term(0), term(1), term(2), term(3));
+    }
+  }
+}
+
 template <class Config>
 class BackwardWork {
  public:
@@ -39,169 +78,188 @@ class BackwardWork {
       start_rows();
       loader.start(ahead, 0);
     }
+    bool owes_d_q = false;
     for (; ahead.exists(); stage_ ^= Config::kStages - 1) {
       step_ = ahead;
       loader.wait(stage_);
+      if (owes_d_q && starts_with_d_q()) add_to_d_q(stage_ ^ 1);
       ahead = walk.next();
       if (Config::kStages == 2 && ahead.exists()) loader.start(ahead, stage_ ^ 1);
       add_step();
+      if (owes_d_q && !starts_with_d_q()) add_to_d_q(stage_ ^ 1);
+      owes_d_q = Config::kDefers;
       if constexpr (Config::kStages == 1) {
         ptx::sync_block();
         if (ahead.exists()) loader.start(ahead, 0);
       }
     }
-    store(d_scoring_, params_.d_scoring, params_.score.scale);
-    if constexpr (kByKeys) store(d_values_, params_.d_values, params_.dropout.kept_scale);
+    if (owes_d_q) {
+      ptx::sync_block();
+      add_to_d_q(stage_ ^ 1);
+    }
+    ATTENTILE_UNROLL
+    for (int t = 0; t < kTiles; ++t) {
+      store(d_scoring_[t], t, params_.d_scoring, params_.score.scale);
+      if constexpr (kByKeys) store(d_values_[t], t, params_.d_values, params_.dropout.kept_scale);
+    }
   }
 
  private:
   using Element = typename Config::Element;
   static constexpr bool kByKeys = Config::kByKeys;
-  static constexpr int kHalves = Config::kHalves;
+  static constexpr int kShares = Config::kShares;
+  static constexpr int kTiles = Config::kTiles;
   static constexpr int kColumns = Config::kColumns;
-  static constexpr int kOwnColumns = kColumns / kHalves;
-  static constexpr int kScoringChannels = Config::kHeadDim / kHalves;
-  static constexpr int kValueChannels = Config::kValueDim / kHalves;
+  static constexpr int kOwnColumns = kColumns / kShares / Config::kPasses;
   using Scores = tile::Accumulator<kOwnColumns>;
+  using Factors = tile::Operand<Element, kOwnColumns>;
 
   ATTENTILE_DEVICE static int warp() { return ptx::thread_index() / kWarpThreads; }
-  ATTENTILE_DEVICE static int half() { return warp() % kHalves; }
-  ATTENTILE_DEVICE static int first_row() { return warp() / kHalves * kWarpRows; }
-  ATTENTILE_DEVICE int32_t first_column() const { return step_.block.first + half() * kOwnColumns; }
+  // A scheduler's two warps go in different orders, so that one multiplies while the other cannot.
+  ATTENTILE_DEVICE static bool starts_with_d_q() { return tile::warp_index() >= 4; }
+  ATTENTILE_DEVICE static int share() { return warp() % kShares; }
+  ATTENTILE_DEVICE static int first_row(int t) {
+    return (warp() / kShares * kTiles + t) * kWarpRows;
+  }
+  ATTENTILE_DEVICE int own_columns() const { return (kShares > 1 ? share() : pass_) * kOwnColumns; }
+  ATTENTILE_DEVICE int32_t first_column() const { return step_.block.first + own_columns(); }
 
   ATTENTILE_DEVICE WorkRow row_at(int index) const {
-    return {work_, params_.schedule.tiling.rows, first_row() + index};
+    return {work_, params_.schedule.tiling.rows, index};
   }
-  ATTENTILE_DEVICE RowIndex row(int index) const { return row_at(row_in_warp(index)).readable(); }
+  ATTENTILE_DEVICE RowIndex row(int t, int index) const {
+    return row_at(first_row(t) + row_in_warp(index)).readable();
+  }
 
   ATTENTILE_DEVICE void start_rows() {
     const SideInputs& side = kByKeys ? params_.key_inputs : params_.query_inputs;
-    const WorkRow own = row_at(ptx::lane_index() % kWarpRows);
+    const WorkRow own = row_at(first_row(0) + ptx::lane_index() % (kTiles * kWarpRows));
     const int32_t head = kByKeys ? params_.parts.quotient(work_.head) : own.readable().head;
     const auto copy = [&](auto& target, const RowInput& source) {
-      tile::gather_rows<kWarpRows>(
-          target, first_row(),
+      tile::gather_rows<kTiles * kWarpRows>(
+          target, first_row(0),
           own.is_used() ? source.row(work_.sequence.q_slab, own.token(), head) : nullptr,
           2 * source.columns);
     };
-    if (half() == 0) copy(shared_.row_scoring, side.scoring);
-    if (half() == kHalves - 1) copy(shared_.row_mixing, side.mixing);
+    if (share() == 0) copy(shared_.row_scoring, side.scoring);
+    if (share() == kShares - 1) copy(shared_.row_mixing, side.mixing);
     if constexpr (!kByKeys) {
+      static_assert(kTiles == 1);
       const BackwardRows& rows = params_.queries;
       ATTENTILE_UNROLL
       for (int index = 0; index < kThreadRows; ++index) {
         own_[index] = rows.statistics[offset_of(rows.strides, work_.sequence.q_slab,
-                                                row(index).token, row(index).head)];
+                                                row(0, index).token, row(0, index).head)];
       }
     }
   }
 
   ATTENTILE_DEVICE float lse(int index, int slot) const {
     if constexpr (!kByKeys) return own_[index].lse;
-    return tile::column_value(shared_.lses[stage_] + half() * kOwnColumns, slot);
+    return tile::column_value(shared_.lses[stage_] + own_columns(), slot);
   }
 
   ATTENTILE_DEVICE float delta(int index, int slot) const {
     if constexpr (!kByKeys) return own_[index].delta;
-    return tile::column_value(shared_.deltas[stage_] + half() * kOwnColumns, slot);
+    return tile::column_value(shared_.deltas[stage_] + own_columns(), slot);
   }
 
   ATTENTILE_DEVICE void add_step() {
+    if (Config::kFused && ptx::thread_index() == 0) {
+      const int32_t first = step_.block.first;
+      shared_.sums_places[stage_] = {
+          offset_of(params_.queries.strides, work_.sequence.k_slab, first, step_.head), -first};
+    }
+    ATTENTILE_NO_UNROLL
+    for (pass_ = 0; pass_ < Config::kPasses; ++pass_) add_pass();
+  }
+
+  ATTENTILE_DEVICE void add_pass() {
     auto& scoring = shared_.column_scoring[stage_];
     auto& mixing = shared_.column_mixing[stage_];
-    Scores weights{};
-    Scores d_scores{};
+    Scores weights[kTiles]{};
+    Scores d_scores[kTiles]{};
+    add_a_bt(weights, shared_.row_scoring, first_row(0), scoring, own_columns());
     if constexpr (!Config::kGeneral) {
-      d_scores.for_each([&](float& value, int index, int slot) { value = -delta(index, slot); });
+      hide_by_position(weights);
+      ATTENTILE_UNROLL
+      for (Scores& own : d_scores) {
+        own.for_each([&](float& value, int index, int slot) { value = -delta(index, slot); });
+      }
     }
-    add_a_bt(alone(weights), shared_.row_scoring, first_row(), scoring, half() * kOwnColumns);
-    if constexpr (!Config::kGeneral) hide_by_position(weights);
-    add_a_bt(alone(d_scores), shared_.row_mixing, first_row(), mixing, half() * kOwnColumns);
-    if constexpr (Config::kGeneral) {
-      differentiate_general(weights, d_scores);
-    } else {
-      differentiate_plain(weights, d_scores);
+    add_a_bt(d_scores, shared_.row_mixing, first_row(0), mixing, own_columns());
+
+    Factors rounded_weights[kTiles];
+    Factors rounded_d_scores[kTiles];
+    ATTENTILE_UNROLL
+    for (int t = 0; t < kTiles; ++t) {
+      if constexpr (Config::kGeneral) {
+        differentiate_general(weights[t], d_scores[t]);
+      } else {
+        differentiate_plain(weights[t], d_scores[t]);
+      }
+      if constexpr (kByKeys) rounded_weights[t].round_from(weights[t]);
+      rounded_d_scores[t].round_from(d_scores[t]);
+      const int first_step = own_columns() / 16;
+      if constexpr (Config::kFused || kShares > 1) {
+        store_operand(rounded_d_scores[t], passed_d_scores(stage_), first_row(t), first_step);
+      }
+      if constexpr (kShares > 1)
+        store_operand(rounded_weights[t], shared_.weights, first_row(t), first_step);
     }
 
-    tile::Operand<Element, kOwnColumns> rounded_weights;
-    tile::Operand<Element, kOwnColumns> rounded_d_scores;
-    if constexpr (kByKeys) rounded_weights.round_from(weights);
-    rounded_d_scores.round_from(d_scores);
-    if constexpr (Config::kFused || kHalves == 2) {
-      store_operand(rounded_d_scores, shared_.d_scores, first_row(), half() * kOwnColumns / 16);
-    }
-    if constexpr (kHalves == 2) {
-      store_operand(rounded_weights, shared_.weights, first_row(), half() * kOwnColumns / 16);
+    if constexpr (kShares > 1) {
       ptx::sync_block();
+      if (starts_with_d_q()) add_to_d_q(stage_);
       add_passed(d_values_, shared_.weights, mixing);
-      add_passed(d_scoring_, shared_.d_scores, scoring);
+      add_passed(d_scoring_, passed_d_scores(stage_), scoring);
+      if (!starts_with_d_q()) add_to_d_q(stage_);
     } else {
-      if constexpr (kByKeys) add_a_b(alone(d_values_), alone(rounded_weights), mixing);
-      add_a_b(alone(d_scoring_), alone(rounded_d_scores), scoring);
-      if constexpr (Config::kFused) ptx::sync_block();
+      if constexpr (kByKeys) add_a_b(d_values_, rounded_weights, mixing, own_columns());
+      add_a_b(d_scoring_, rounded_d_scores, scoring, own_columns());
     }
-    if constexpr (Config::kFused) add_to_d_q();
+  }
+
+  ATTENTILE_DEVICE auto& passed_d_scores(int stage) const {
+    return shared_.d_scores[Config::kDefers ? stage : 0];
   }
 
   template <int kChannels, class Square, class Tile>
-  ATTENTILE_DEVICE void add_passed(tile::Accumulator<kChannels>& sums, Square& passed,
+  ATTENTILE_DEVICE void add_passed(tile::Accumulator<kChannels> (&sums)[kTiles], Square& passed,
                                    Tile& columns) {
-    tile::Operand<Element, kColumns> factors;
-    load_operand(factors, passed, first_row());
-    add_a_b(alone(sums), alone(factors), columns.template columns<kChannels>(half() * kChannels));
-  }
-
-  // A warp takes 16 queries, and a slice of their channels.
-  ATTENTILE_DEVICE void add_to_d_q() const {
-    constexpr int kQueryTiles = kColumns / kWarpRows;
-    constexpr int kSlice = Config::kHeadDim / (Config::kWarps / kQueryTiles);
-    constexpr int kPiece = lesser(kSlice, BackwardRows::kPlaneColumns);
-    const int query_tile = warp() % kQueryTiles;
-    tile::Operand<Element, Config::kRows> d_scores;
+    tile::Operand<Element, kColumns> factors[kTiles];
     ATTENTILE_UNROLL
-    for (int step = 0; step < d_scores.kSteps; ++step) {
-      load_left_transposed(d_scores.words[step], shared_.d_scores, 16 * step, query_tile);
-    }
-    const BackwardRows& rows = params_.queries;
-    ATTENTILE_NO_UNROLL
-    for (int piece = 0; piece < kSlice; piece += kPiece) {
-      const int channel = warp() / kQueryTiles * kSlice + piece;
-      const int first_step = kPiece == tile::kPanelColumns ? 0 : channel % tile::kPanelColumns / 16;
-      tile::Accumulator<kPiece> terms{};
-      add_a_b(alone(terms), alone(d_scores),
-              shared_.row_scoring.template columns<tile::kPanelColumns>(channel), 0, first_step);
-      ATTENTILE_UNROLL
-      for (int index = 0; index < kThreadRows; ++index) {
-        const int32_t query = step_.block.first + query_tile * kWarpRows + row_in_warp(index);
-        if (query < 0) continue;
-        const int64_t row = offset_of(rows.strides, work_.sequence.k_slab, query, step_.head);
-        float* const sums =
-            rows.sums_of(row, channel / tile::kPanelColumns) + 4 * tile::lane_in_quad();
-        ATTENTILE_UNROLL
-        for (int slot = 0; slot < terms.kSlots; slot += 4) {
-          ptx::add_four(sums + BackwardRows::place_of_sixteen(row, first_step + slot / 4),
-                        terms.at(index, slot), terms.at(index, slot + 1), terms.at(index, slot + 2),
-                        terms.at(index, slot + 3));
-        }
-      }
+    for (int t = 0; t < kTiles; ++t) load_operand(factors[t], passed, first_row(t));
+    add_a_b_from(sums, factors, columns, 0, share() * kChannels);
+  }
+
+  ATTENTILE_DEVICE void add_to_d_q(int stage) const {
+    if constexpr (Config::kFused) {
+      add_query_terms<Config>(params_.queries, shared_.sums_places[stage], passed_d_scores(stage),
+                              shared_.row_scoring);
     }
   }
 
-  ATTENTILE_DEVICE void hide_by_position(Scores& scores) const {
+  ATTENTILE_DEVICE void hide_by_position(Scores (&scores)[kTiles]) const {
     if (!step_.block.warp_has(Block::kPartial)) return;
+    ATTENTILE_UNROLL
+    for (int t = 0; t < kTiles; ++t) position_mask(t).apply(scores[t], -kInfinity);
+  }
+
+  ATTENTILE_DEVICE tile::ElementMask<kOwnColumns> position_mask(int t) const {
+    const RowIndex rows[] = {row(t, 0), row(t, 1)};
     tile::ElementMask<kOwnColumns> mask;
-    set_band(mask, params_.schedule.tiling.band, work_.sequence, {row(0), row(1)}, first_column());
-    if (Config::kMayBeCustom && step_.block.warp_has(Block::kCustom)) {
-      const int32_t batch = work_.sequence.batch;
-      if constexpr (kByKeys) {
-        keep_custom_queries<kOwnColumns, kColumns>(mask, params_.custom_mask, {batch, step_.head},
-                                                   row_at(0).token(), first_column(),
-                                                   half() * kOwnColumns);
-      } else {
-        keep_custom_keys(mask, params_.custom_mask, batch, {row(0), row(1)}, first_column());
-      }
+    set_band(mask, params_.schedule.tiling.band, work_.sequence, rows, first_column());
+    if (!Config::kMayBeCustom || !step_.block.warp_has(Block::kCustom)) return mask;
+    const int32_t batch = work_.sequence.batch;
+    if constexpr (kByKeys) {
+      keep_custom_queries<kOwnColumns, kColumns>(mask, params_.custom_mask, {batch, step_.head},
+                                                 row_at(first_row(t)).token(), first_column(),
+                                                 own_columns());
+    } else {
+      keep_custom_keys(mask, params_.custom_mask, batch, rows, first_column());
     }
-    mask.apply(scores, -kInfinity);
+    return mask;
   }
 
   // Turns S into P, and dP - Δ into dS, less the scale.
@@ -217,7 +275,7 @@ class BackwardWork {
   // The same from dP, with every option. The weights end as dropout leaves them, less its scale.
   ATTENTILE_DEVICE void differentiate_general(Scores& weights, Scores& d_scores) const {
     ScorePlace<kByKeys> place{
-        work_.sequence, {row(0), row(1)}, {first_column(), step_.block.flags}};
+        work_.sequence, {row(0, 0), row(0, 1)}, {first_column(), step_.block.flags}};
     if constexpr (kByKeys) place.rows[0].head = place.rows[1].head = step_.head;
     const Score& score = params_.score;
     tile::ElementMask<kOwnColumns> kept;
@@ -232,7 +290,7 @@ class BackwardWork {
     });
     if (score.softcap > 0) differentiate_softcap(d_scores, weights, score);
     add_score_terms<Element>(weights, score, params_.schedule.tiling.band, place);
-    hide_by_position(weights);
+    hide_by_position(alone(weights));
     weights.for_each([&](float& logit, int index, int slot) {
       logit = weight_of(logit, lse(index, slot));
       d_scores.at(index, slot) *= logit;
@@ -241,19 +299,19 @@ class BackwardWork {
   }
 
   template <int kChannels>
-  ATTENTILE_DEVICE void store(tile::Accumulator<kChannels>& gradient, const RowOutput& output,
-                              float scale) const {
+  ATTENTILE_DEVICE void store(tile::Accumulator<kChannels>& gradient, int t,
+                              const RowOutput& output, float scale) const {
     // A dead key's row took no part in any other, but is itself meaningless.
     if (Config::kGeneral && kByKeys && params_.score.key_mask.data != nullptr) {
       const uint8_t* live = params_.score.key_mask_of(transposed(work_.sequence));
-      const bool kept[] = {live[row(0).token] != 0, live[row(1).token] != 0};
+      const bool kept[] = {live[row(t, 0).token] != 0, live[row(t, 1).token] != 0};
       gradient.for_each([&](float& value, int index, int) { value = kept[index] ? value : 0; });
     }
-    const int columns = greater(output.columns - half() * kChannels, 0);
+    const int columns = greater(output.columns - share() * kChannels, 0);
     ATTENTILE_UNROLL
     for (int index = 0; index < kThreadRows; ++index) {
-      const WorkRow own = row_at(row_in_warp(index));
-      tile::store_row(own.in<Element>(output.tensor) + (columns > 0 ? half() * kChannels : 0),
+      const WorkRow own = row_at(first_row(t) + row_in_warp(index));
+      tile::store_row(own.in<Element>(output.tensor) + (columns > 0 ? share() * kChannels : 0),
                       own.is_used() ? columns : 0, gradient, index, scale);
     }
   }
@@ -263,9 +321,10 @@ class BackwardWork {
   const Work& work_;
   ColumnStep step_{};
   int stage_ = 0;
+  int pass_ = 0;
   RowStatistics own_[kThreadRows]{};  // where the rows are queries
-  tile::Accumulator<kScoringChannels> d_scoring_{};
-  tile::Accumulator<kValueChannels> d_values_{};
+  tile::Accumulator<Config::kHeadDim / kShares> d_scoring_[kTiles]{};
+  tile::Accumulator<Config::kValueDim / kShares> d_values_[kTiles]{};
 };
 
 template <class Config>

@@ -10,6 +10,12 @@
 
 namespace attentile::gpu::portable {
 
+// Where a block of queries has its sums of dQ.
+struct SumsPlace {
+  int64_t first_row;  // in BackwardRows
+  int32_t skipped;    // queries before query 0
+};
+
 // `Row::kShape` is a BackwardShape.
 template <class Row>
 struct BackwardConfig : TileConfig<Row> {
@@ -17,10 +23,16 @@ struct BackwardConfig : TileConfig<Row> {
   static constexpr bool kByKeys = Row::kShape.makes != Makes::kQueries;
   static constexpr bool kFused = Row::kShape.makes == Makes::kAll;
   static constexpr int kStages = Row::kShape.column_stages;
-  // Where a warp has no room for both dK and dV, two share 16 keys. Each weighs half of the
-  // columns, and then sums half of the channels.
-  static constexpr int kHalves = kByKeys && Base::kHeadDim > 128 ? 2 : 1;
-  static constexpr int kWarps = Base::kRows / kWarpRows * kHalves;
+  // A warp's tiles of 16 rows. At head size 128, two would need shared rows, which cost more.
+  static constexpr int kTiles = kFused && Base::kHeadDim != 128 ? 2 : 1;
+  // Where a warp has no room for dK and dV, several share its rows. Each weighs a share of the
+  // columns, and then sums a share of the channels.
+  static constexpr int kShares = kByKeys && Base::kHeadDim > 128 ? 2 * kTiles : 1;
+  // Otherwise it takes the columns in as many passes as its scores need room.
+  static constexpr int kPasses = kShares == 1 ? kTiles : 1;
+  static constexpr int kWarps = Base::kRows / kWarpRows / kTiles * kShares;
+  // Adding to dQ a step late spares a barrier, where shared rows do not need that anyway.
+  static constexpr bool kDefers = kFused && kShares == 1;
   static constexpr int kThreads = kWarps * kWarpThreads;
 
   template <int kTileRows, int kTileColumns>
@@ -32,11 +44,12 @@ struct BackwardConfig : TileConfig<Row> {
     Tile<Base::kRows, Base::kValueDim> row_mixing;
     Tile<Base::kColumns, Base::kHeadDim> column_scoring[kStages];
     Tile<Base::kColumns, Base::kValueDim> column_mixing[kStages];
-    [[no_unique_address]] Optional<kFused || kHalves == 2, Square> d_scores;
-    [[no_unique_address]] Optional<kHalves == 2, Square> weights;
+    [[no_unique_address]] Optional<kFused || (kShares > 1), Square[kDefers ? 2 : 1]> d_scores;
+    [[no_unique_address]] Optional<(kShares > 1), Square> weights;
     // Of columns that are queries, in slot_order().
     alignas(16) float lses[kStages][Base::kColumns];
     alignas(16) float deltas[kStages][Base::kColumns];
+    SumsPlace sums_places[kStages];
     Work work;
   };
 

@@ -77,8 +77,9 @@ ATTENTILE_DEVICE void update_state(const Params& params, const PoolRole& role,
   using Words = Chunk<uint32_t, sizeof(Element)>;
   const CompressMap& map = params.map;
   const Range kept = map.kept(tokens);
-  const bool has_all_columns = map.pooling().overlaps();
-  const int strips = has_all_columns ? 2 * params.tiling.strips : 1;
+  const bool has_all_columns = params.tiling.slices == 1;
+  const int strips =
+      has_all_columns ? (map.pooling().overlaps() ? 2 : 1) * params.tiling.strips : 1;
   const int column = quad_channel(has_all_columns ? role.warp % strips : role.strip);
   ATTENTILE_NO_UNROLL
   for (int32_t first = kept.begin + role.warp / strips * kRoundMembers; first < kept.end;

@@ -15,7 +15,7 @@ forward_kernel(256  256   64   32   1      1      shared     gather    general b
 #               head value rows columns row    column makes            scores  emulated
 #               size size               stages stages
 backward_kernel(64   64    64   64      1      2      Queries          plain   bf16 fp16)
-backward_kernel(64   64    128  64      1      2      All              plain   bf16 fp16)
+backward_kernel(64   64    128  64      1      2      All              plain   bf16)
 backward_kernel(64   64    64   64      1      2      KeysAndValues    plain   bf16 fp16)
 backward_kernel(64   64    64   64      1      2      Queries          general bf16 fp16)
 backward_kernel(64   64    64   32      1      2      KeysAndValues    general bf16 fp16)
@@ -31,10 +31,8 @@ backward_kernel(256  256   32   32      1      1      KeysAndValues    general b
 
 #             kind   width rows keys cache  emulated
 decode_kernel(Decode 64    64   128  same   bf16)
-decode_kernel(Decode 128   128  128  same)
 decode_kernel(Decode 128   64   64   same   bf16 fp16)
 decode_kernel(Decode 256   32   32   same   bf16 fp16)
-decode_kernel(Decode 128   128  256  fp8)
 decode_kernel(Decode 128   64   128  fp8    bf16)
 decode_kernel(Decode 256   32   64   fp8    bf16 fp16)
 decode_kernel(Wide   512   32   64   same   bf16)

@@ -115,6 +115,15 @@ ATTENTILE_DEVICE void add_a_b(tile::Accumulator<kColumns> (&results)[kTiles],
   }
 }
 
+// The same from a column that is a multiple of kColumns.
+template <int kTiles, int kColumns, class Left, class Tile>
+ATTENTILE_DEVICE void add_a_b_from(tile::Accumulator<kColumns> (&results)[kTiles], const Left& a,
+                                   Tile& b, int b_row, int first_column) {
+  constexpr int kWhole = round_up(kColumns, tile::kPanelColumns);
+  add_a_b(results, a, b.template columns<kWhole>(first_column), b_row,
+          kWhole == kColumns ? 0 : first_column % tile::kPanelColumns / 16);
+}
+
 // For the functions above, which take arrays of tiles.
 template <class Tile>
 ATTENTILE_DEVICE Tile (&alone(Tile& tile))[1] {

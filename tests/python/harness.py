@@ -64,6 +64,12 @@ def seed_everything(key):
         os.environ["ATTENTILE_EMULATOR_CARD"] = str((86, 86, 80, 100)[seed // 28 % 4])
 
 
+def pin_hopper_kernel(monkeypatch, name):
+    """For sparse attention, where the portable back end has one kernel for everything."""
+    if ON_HOPPER:
+        monkeypatch.setenv("ATTENTILE_GPU_KERNEL", name)
+
+
 def use_tiles(monkeypatch, *, large):
     """Has the portable kernels fit 99 KiB of shared memory, or else use the 227 of Hopper."""
     monkeypatch.setenv("ATTENTILE_EMULATOR_CARD", "90" if large else "86")

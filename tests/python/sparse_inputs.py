@@ -6,7 +6,7 @@ import torch
 from attentile import _sparse, mla
 from attentile._reference.cache_formats import pack_sparse
 from attentile._reference.sparse import assert_sparse_accurate
-from harness import DEVICE, ON_CPU, ON_GPU, ON_PORTABLE, randn
+from harness import DEVICE, ON_CPU, ON_GPU, ON_PORTABLE, pin_hopper_kernel, randn
 
 FORMATS = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32, "fp8": torch.uint8}
 
@@ -24,8 +24,7 @@ else:
 def kernel(request, monkeypatch):
     """Pins a kernel, and gives the `form` and `heads` for `problem` that fill one of its tiles."""
     form, heads = request.param
-    if not ON_PORTABLE:
-        monkeypatch.setenv("ATTENTILE_GPU_KERNEL", f"h{heads}_{'fp8' if form == 'fp8' else 'same'}")
+    pin_hopper_kernel(monkeypatch, f"h{heads}_{'fp8' if form == 'fp8' else 'same'}")
     return {"form": form, "heads": heads}
 
 

@@ -14,6 +14,7 @@ from attentile.masks import BlockMask
 from gradients import both_modes, differentiate, keep_mask, random_d_lse, random_d_out
 from harness import (
     DEVICE,
+    ON_HOPPER,
     assert_same,
     batched,
     coin,
@@ -265,7 +266,9 @@ def test_fp8_attention(planes, queries, keys, size):
 def test_masks_take_the_tuned_kernels(size):
     q, k, v = batched(1, 300, 300, sizes=(size, size))
     custom = {"key_ranges": random_ranges((), 300, 300, 1)}
-    assert ("_custom " if size <= 128 else "_general ") in attentile.explain(q, k, v, **custom)
+    assert ("_custom " if ON_HOPPER and size <= 128 else "_general ") in attentile.explain(
+        q, k, v, **custom
+    )
     assert "_custom " in _fp8.explain(q, k, v, **custom)
 
 

@@ -10,6 +10,7 @@ from attentile._reference import assert_accurate
 from harness import (
     KERNEL_TABLE,
     ON_EMULATOR,
+    ON_GPU,
     ON_PORTABLE,
     assert_same,
     check,
@@ -30,7 +31,7 @@ memcheck = pytest.mark.memcheck
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 LONG = 460 if ON_EMULATOR else 9000
-LARGE_PORTABLE_TILES = ("d128_128x", "d512_32x64")
+WIDE_TILES = 2 if ON_PORTABLE else 1  # for 64 heads
 SPLITS = {"balanced": {}, "invariant": {"batch_invariant": True}, "3": {"num_splits": 3}}
 every_split = pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
 
@@ -53,7 +54,7 @@ def assert_team(blocks, q, k, v, options):
 def test_kernel(name, width, rows, types, monkeypatch):
     """A few rows with whole runs of keys, then more than a tile of narrower rows, gathered."""
     if ON_PORTABLE:
-        use_tiles(monkeypatch, large=any(tile in name for tile in LARGE_PORTABLE_TILES))
+        use_tiles(monkeypatch, large="d512_32x64" in name)
     scales = {"k_scale": 0.6, "v_scale": 1.7} if types["kv_dtype"] else {}
     for heads, size, page_size in ((2, width, 16), (rows // 2 + 3, width - 16, 3)):
         shape = {"heads": (heads, 1), "sizes": (size, size), "page_size": page_size}
@@ -133,13 +134,14 @@ def test_schedule_weighs_drafts_beside_prefill():
 
 @pytest.fixture(params=[False, True], ids=["latent", "apart"])
 def pair_inputs(request, monkeypatch):
-    """Makes calls of 128 heads on one key head, which a pair of blocks share."""
-    monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", "4")
+    """Makes calls of 128 heads on one key head, which a pair of blocks share, or else four."""
+    monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", "8" if ON_PORTABLE else "4")
 
     def make(k_lengths, q_lengths=1, *, team=2, **shape):
         q, k, v, options = paged(k_lengths, q_lengths, heads=(128, 1), sizes=(576, 512), **shape)
         v = v if request.param else k[..., :512]
-        assert_team(team, q, k, v, options)
+        if not (ON_PORTABLE and ON_GPU):  # whose cards differ in what teams fill them
+            assert_team(team * WIDE_TILES, q, k, v, options)
         return q, k, v, options
 
     return make
@@ -193,7 +195,7 @@ def test_pair_has_the_bits_of_lone_blocks(pair_inputs):
     q, k, v, options = pair_inputs([LONG])
     options["batch_invariant"] = True
     expected, _ = check(q, k, v, **options)
-    assert_team(1, q[:, :, 64:], k, v, options)
+    assert_team(WIDE_TILES, q[:, :, 64:], k, v, options)
     assert_same(attentile.attention(q[:, :, 64:], k, v, **options), expected[:, :, 64:])
 
 

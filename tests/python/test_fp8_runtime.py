@@ -17,6 +17,7 @@ from harness import (
     HALF_TYPES,
     ON_CPU,
     ON_GPU,
+    ON_HOPPER,
     Guarded,
     assert_same,
     batched,
@@ -421,7 +422,7 @@ def test_calls_that_overlap_see_none_of_each_others_data(in_graph, return_lse):
     ]
     k, v = (torch.empty_like(x) for x in sets[0][1:])
     none_yet = lengths([0])
-    assert "relays" in _fp8.explain(*sets[0])
+    assert ("relays" in _fp8.explain(*sets[0])) == ON_HOPPER
 
     def attend(q, new_k, new_v):
         attentile.append_kv(k, v, new_k, new_v, seqlens_k=none_yet)

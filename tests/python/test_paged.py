@@ -189,6 +189,13 @@ def test_every_fp8_value_is_read_exactly(dtype, q_tokens):
     assert_same(out, (v.to(dtype) / 2).expand_as(out))
 
 
+@pytest.mark.parametrize("size", [2.0**-60, 2.0**60])
+def test_fp8_cache_under_queries_beyond_the_range_of_float16(size):
+    q, k, v, options = paged([150, 41], 2, kv_dtype=FP8)
+    q[:, 1] /= 64
+    check(q * size, k, v, k_scale=1 / size, **options)
+
+
 def test_fp8_scales_of_any_strides_or_as_numbers():
     q, k, v, options = paged([70, 37, 9], kv_dtype=FP8)
     scales = 0.3 + randn(3, 2).abs()

@@ -8,7 +8,18 @@ import torch
 from attentile import _sparse
 from attentile._reference.cache_formats import pack_sparse, unpack_sparse
 from attentile._reference.sparse import assert_sparse_accurate
-from harness import DEVICE, ON_GPU, Guarded, assert_same, coin, gpu_only, lengths, randn
+from harness import (
+    DEVICE,
+    ON_GPU,
+    Guarded,
+    assert_same,
+    coin,
+    gpu_only,
+    hopper_only,
+    lengths,
+    pin_hopper_kernel,
+    randn,
+)
 from sparse_inputs import check, problem, run, stored
 
 INT32 = torch.iinfo(torch.int32)
@@ -152,7 +163,7 @@ def test_huge_logits(kernel, num_splits):
 class TestQuantisedKeys:
     @pytest.fixture(autouse=True)
     def pinned(self, heads, monkeypatch):
-        monkeypatch.setenv("ATTENTILE_GPU_KERNEL", f"h{heads}_fp8")
+        pin_hopper_kernel(monkeypatch, f"h{heads}_fp8")
 
     def test_every_code_is_read_exactly(self, heads):
         codes = torch.arange(512, device=DEVICE).to(torch.uint8)
@@ -185,9 +196,9 @@ class TestQuantisedKeys:
 @pytest.mark.parametrize("sm_margin", [0, 1])
 def test_a_pair_of_blocks_gives_the_bits_of_two_lone_ones(heads, sm_margin, monkeypatch):
     inputs = problem((140 if ON_GPU else 3,), 200, heads, "fp8")
-    monkeypatch.setenv("ATTENTILE_GPU_KERNEL", "h64_fp8")
+    pin_hopper_kernel(monkeypatch, "h64_fp8")
     expected = run(*inputs, num_splits=1)
-    monkeypatch.setenv("ATTENTILE_GPU_KERNEL", "h128_fp8")
+    pin_hopper_kernel(monkeypatch, "h128_fp8")
     assert_same(run(*inputs, num_splits=1, sm_margin=sm_margin), expected)
 
 
@@ -230,6 +241,7 @@ def test_a_cache_of_over_four_gibibytes(form):
 
 
 @gpu_only
+@hopper_only
 @pytest.mark.parametrize(
     ("tokens", "heads", "name", "is_split"),
     [(4096, 128, "h64", False), (4096, 16, "h16", False), (4096, 32, "h32", False),

@@ -17,6 +17,7 @@ from harness import (
     gpu_kernels_only,
     gpu_only,
     lengths,
+    pin_hopper_kernel,
     randn,
 )
 from sparse_inputs import check, problem, run
@@ -100,7 +101,7 @@ def test_int64_values_do_not_wrap():
 @pytest.mark.parametrize("heads", [2, 64])
 def test_offsets_beyond_32_bits(heads, monkeypatch):
     """Only the touched pages of the buffer ever get host memory."""
-    monkeypatch.setenv("ATTENTILE_GPU_KERNEL", f"h{max(heads, 16)}_same")
+    pin_hopper_kernel(monkeypatch, f"h{max(heads, 16)}_same")
     try:
         buffer = torch.empty(2**32 + 2**20, dtype=torch.bfloat16, device=DEVICE)
     except RuntimeError as error:

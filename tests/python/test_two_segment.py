@@ -12,6 +12,7 @@ from attentile._reference.two_segment import assert_two_segment_accurate
 from attentile.compat import dsv4
 from harness import (
     DEVICE,
+    ON_PORTABLE,
     assert_same,
     compiled,
     cpu_only,
@@ -119,8 +120,9 @@ def test_weights_worked_by_hand(options, weights, sink_weight):
 @gpu_kernels_only
 @every_v_layout
 @pytest.mark.parametrize(("multiprocessors", "keys"), [(2, 500), (3, 1500), (8, 2000)])
-def test_a_cluster_shares_the_keys(multiprocessors, keys, lay_out, monkeypatch):
-    monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", str(multiprocessors))
+def test_several_blocks_share_the_keys(multiprocessors, keys, lay_out, monkeypatch):
+    tiles = 2 if ON_PORTABLE else 1
+    monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", str(tiles * multiprocessors))
     q, k, v = inputs(1, 31, 2, keys, 128)
     options = {"n_compressed": keys - 300, "window_len": 300, "causal": True, "sinks": randn(31)}
     assert "splits=1 " not in _two_segment.describe(q, k, v, **options)

@@ -12,7 +12,7 @@ from attentile._reference.cache_formats import pack_v4
 from attentile._reference.preparation import rotary_table, rotate
 from harness import (
     DEVICE,
-    ON_CPU,
+    ON_HOPPER,
     assert_same,
     gpu_kernels_only,
     gpu_only,
@@ -84,7 +84,7 @@ def test_tokens_that_share_a_tile(form, heads, sms, monkeypatch):
         "rotary_table": rotary_table(260, DEVICE),
         "sinks": randn(heads),
     }
-    assert ON_CPU or " tile_tokens=1 " not in _v4_attention.plan(**call)[0]
+    assert not ON_HOPPER or " tile_tokens=1 " not in _v4_attention.plan(**call)[0]
     check(**call)
 
 

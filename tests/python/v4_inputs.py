@@ -8,7 +8,7 @@ import torch
 from attentile import _v4_attention, v4
 from attentile._reference.cache_formats import pack_v4
 from attentile._reference.v4_attention import assert_v4_accurate
-from harness import DEVICE, ON_CPU, ON_GPU, ON_PORTABLE, lengths, randn
+from harness import DEVICE, ON_CPU, ON_GPU, ON_PORTABLE, lengths, pin_hopper_kernel, randn
 from sparse_inputs import FORMATS
 
 # Each kernel of the back end, as (format, heads to a tile). The emulator has only some.
@@ -23,8 +23,7 @@ else:
 
 def pin(monkeypatch, form, heads):
     cache = "fp8" if form == "fp8" else "same"
-    if not ON_PORTABLE:
-        monkeypatch.setenv("ATTENTILE_GPU_KERNEL", f"h{heads}_{cache}_segments")
+    pin_hopper_kernel(monkeypatch, f"h{heads}_{cache}_segments")
 
 
 @pytest.fixture(params=KERNELS, ids="{0[0]}-{0[1]}".format)
