@@ -232,7 +232,9 @@ def main() -> None:
             torch.cat([prefilled[b][part][0], *(result[part][b] for result in decoded)])
             for part in range(2)
         )
-        sampled = torch.arange(CHECKED_PROMPT_TOKENS) * (len(prompt) - 1) // (CHECKED_PROMPT_TOKENS - 1)
+        sampled = (
+            torch.arange(CHECKED_PROMPT_TOKENS) * (len(prompt) - 1) // (CHECKED_PROMPT_TOKENS - 1)
+        )
         for phase, rows in (("prefill", sampled), ("decode", torch.arange(len(prompt), len(x)))):
             recall, error = compare(weights, x, page_table[b], rows.to(device), out, chosen)
             is_right = recall >= LEAST_RECALL and error <= MOST_ERROR

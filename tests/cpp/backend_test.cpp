@@ -28,8 +28,7 @@ TEST_P(Backend, MatchesTheReference) {
 TEST_P(Backend, DescribesItself) {
   const bool is_cpu = problem.backend == ATTENTILE_BACKEND_CPU;
   const std::string text = Plan(problem).describe();
-  EXPECT_TRUE(text.starts_with(is_cpu ? "backend=cpu kernel=" : "backend=emulated-"))
-      << text;
+  EXPECT_TRUE(text.starts_with(is_cpu ? "backend=cpu kernel=" : "backend=emulated-")) << text;
 }
 
 TEST_P(Backend, IgnoresWhatTheWorkspaceHolds) {

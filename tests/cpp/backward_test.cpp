@@ -77,8 +77,7 @@ TEST_P(Gradient, TakesNegativeAndZeroScales) {
 TEST_P(Gradient, DescribesItself) {
   const bool is_cpu = problem.backend == ATTENTILE_BACKEND_CPU;
   const std::string text = GradientPlan(problem).describe();
-  EXPECT_TRUE(text.starts_with(is_cpu ? "backend=cpu kernel=" : "backend=emulated-"))
-      << text;
+  EXPECT_TRUE(text.starts_with(is_cpu ? "backend=cpu kernel=" : "backend=emulated-")) << text;
   EXPECT_NE(text, Plan(problem).describe());
 }
 

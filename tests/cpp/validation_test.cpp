@@ -171,7 +171,8 @@ TEST(BadProblem, GpuWithoutADriver) {
   Problem problem = small_problem(ATTENTILE_BACKEND_PORTABLE);
   problem.device = 0;
   problem.dtype = ATTENTILE_DTYPE_BF16;
-  EXPECT_TRUE(failed_with(try_plan(problem), ATTENTILE_UNSUPPORTED, "driver of release 580 or later"));
+  EXPECT_TRUE(
+      failed_with(try_plan(problem), ATTENTILE_UNSUPPORTED, "driver of release 580 or later"));
 }
 
 TEST(BadProblem, Backend) {

@@ -140,7 +140,8 @@ void expect_byte_product(Encode encode_one) {
 }
 
 TEST_F(Matrix, MmaInt8) {
-  expect_byte_product<int32_t>([](float x) { return static_cast<uint32_t>(static_cast<int>(x)) & 0xFFU; });
+  expect_byte_product<int32_t>(
+      [](float x) { return static_cast<uint32_t>(static_cast<int>(x)) & 0xFFU; });
 }
 
 TEST_F(Matrix, MmaE4m3) {

@@ -35,7 +35,8 @@ float fp16_value(uint32_t bits) {
 TEST(SoftFp8, WidensEveryPair) {
   for (uint32_t pair = 0; pair <= UINT16_MAX; ++pair) {
     for (uint32_t half = 0; half < 2; ++half) {
-      const float wide = fp16_value(ptx::shrunk_fp16_pair(pair) >> 16 * half) * fp16_value(ptx::kFp16Pair256 >> 16 * half);
+      const float wide = fp16_value(ptx::shrunk_fp16_pair(pair) >> 16 * half) *
+                         fp16_value(ptx::kFp16Pair256 >> 16 * half);
       const float expected = fp8_value(static_cast<int>(pair >> 8 * half & 0xFFU));
       ASSERT_TRUE(wide == expected || (std::isnan(wide) && std::isnan(expected))) << pair;
     }
