@@ -359,6 +359,10 @@ ATTENTILE_API const char* attentile_version(void);
 /* The back ends in this build, separated by spaces, as ATTENTILE_BACKEND spells them. */
 ATTENTILE_API const char* attentile_built_backends(void);
 
+/* The compute capabilities that the GPU kernels were built for, such as "80 90". Those for 80 also
+ * run on 8.6 and 8.9. */
+ATTENTILE_API const char* attentile_built_architectures(void);
+
 /* Why this thread's latest failed call failed. Valid until its next failure. */
 ATTENTILE_API const char* attentile_last_error(void);
 

@@ -39,9 +39,20 @@ def built_backends() -> list[str]:
     return names.split()
 
 
-def gpu_backend(device: torch.device | None = None) -> str | None:
-    """The back end that serves a CUDA device by default, if this build has one for its kind."""
-    capability = torch.cuda.get_device_capability(device)
+def built_architectures() -> list[tuple[int, int]]:
+    """The compute capabilities that the GPU kernels were built for."""
+    return [divmod(int(name), 10) for name in ops.built_architectures().split()]
+
+
+def has_kernels_for(device: torch.device) -> bool:
+    """Whether a CUDA device can run this build's code."""
+    card = torch.cuda.get_device_capability(device)
+    return any(built[0] == card[0] and built <= card for built in built_architectures())
+
+
+def _gpu_backend() -> str | None:
+    """The current card's default back end, which gives advice if it was built for other cards."""
+    capability = torch.cuda.get_device_capability()
     if capability == (9, 0) and "hopper" in built_backends():
         return "hopper"
     return "portable" if capability >= (8, 0) and "portable" in built_backends() else None
@@ -51,7 +62,7 @@ def selected_backend() -> str:
     """The back end that ATTENTILE_BACKEND names; else the GPU's where one can run, else the CPU."""
     if name := os.environ.get("ATTENTILE_BACKEND"):
         return name
-    return (gpu_backend() if torch.cuda.is_available() else None) or "cpu"
+    return (_gpu_backend() if torch.cuda.is_available() else None) or "cpu"
 
 
 def selected_device() -> torch.device:

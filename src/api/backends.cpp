@@ -130,4 +130,12 @@ const char* built_backend_names() {
   return names.c_str();
 }
 
+const char* built_architecture_names() {
+#ifdef ATTENTILE_WITH_GPU
+  return ATTENTILE_ARCHITECTURE_NAMES;
+#else
+  return "";
+#endif
+}
+
 }  // namespace attentile

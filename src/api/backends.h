@@ -19,5 +19,6 @@ struct Backend {
 Status select_backend(attentile_backend requested, int32_t device, const Backend*& selected);
 
 const char* built_backend_names();
+const char* built_architecture_names();
 
 }  // namespace attentile

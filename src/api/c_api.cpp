@@ -94,6 +94,8 @@ const char* attentile_version() { return ATTENTILE_VERSION; }
 
 const char* attentile_built_backends() { return attentile::built_backend_names(); }
 
+const char* attentile_built_architectures() { return attentile::built_architecture_names(); }
+
 const char* attentile_last_error() { return attentile::last_failure.message(); }
 
 attentile_status attentile_check_error_flag(uint32_t flag) {

@@ -182,6 +182,7 @@ void explain(StableIValue* stack, uint64_t /*inputs*/, uint64_t /*outputs*/) {
 }
 
 std::string built_backends() { return attentile_built_backends(); }
+std::string built_architectures() { return attentile_built_architectures(); }
 
 void define_variant(abi::StableLibrary& library, const std::string& name, const std::string& own) {
   const std::string all = own + ", " + kAttentionParameters;
@@ -218,6 +219,7 @@ STABLE_TORCH_LIBRARY(attentile, library) {
   define_variant(library, "fp8_attention", kMethodParameters);
   library.def("check_errors() -> ()");
   library.def("built_backends() -> str");
+  library.def("built_architectures() -> str");
 }
 
 namespace {
@@ -242,6 +244,7 @@ STABLE_TORCH_LIBRARY_IMPL(attentile, CUDA, library) { implement_on_device(librar
 STABLE_TORCH_LIBRARY_IMPL(attentile, CompositeExplicitAutograd, library) {
   library.impl("check_errors", TORCH_BOX(&check_errors));
   library.impl("built_backends", TORCH_BOX(&built_backends));
+  library.impl("built_architectures", TORCH_BOX(&built_architectures));
 }
 
 }  // namespace attentile::binding

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attentile
+from attentile import _library
 from gradients import both_modes, check_gradients
 from harness import ON_EMULATOR, ON_GPU, batched, check, every_tuned_size, portable_only, use_tiles
 
@@ -48,3 +49,20 @@ def test_card_without_kernels(backend, card, advice, monkeypatch):
     monkeypatch.setenv("ATTENTILE_EMULATOR_CARD", card)
     with pytest.raises(NotImplementedError, match=advice):
         attentile.attention(*batched(1, 4, 4))
+
+
+@pytest.mark.parametrize(
+    ("built", "served"),
+    [("", []), ("90", [90]), ("80 100", [80, 86, 89, 100, 103]), ("89 120", [89, 120])],
+)
+def test_cards_that_a_build_serves(built, served, monkeypatch):
+    monkeypatch.setattr(_library.ops, "built_architectures", lambda: built)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda card: divmod(card, 10))
+    cards = [75, 80, 86, 89, 90, 100, 103, 120]
+    assert [card for card in cards if _library.has_kernels_for(card)] == served
+
+
+def test_architectures_are_listed_with_the_gpu_back_ends():
+    built = _library.built_architectures()
+    assert bool(built) == ("portable" in _library.built_backends())
+    assert ((9, 0) in built) == ("hopper" in _library.built_backends())

@@ -19,6 +19,8 @@ def run(arguments: Namespace, console: Console) -> int:
         "attentile": attentile.__version__,
         "libraries": str(_library.directory()),
         "back ends built": ", ".join(_library.built_backends()),
+        "GPUs built for": ", ".join(f"{x}.{y}" for x, y in _library.built_architectures())
+        or "none",
         "back end selected": _library.selected_backend(),
         "kernel for a causal 4k call": _sample_kernel(),
         "GPU": "\n".join(map(_describe_gpu, range(torch.cuda.device_count()))) or "none",

@@ -24,7 +24,7 @@ def is_fused_q_cutedsl_supported(
         and has_rows(q_pe, 64)
         and (not quantize_mqa or has_rows(ql_nope, 512))
         and (not has_indexer or has_rows(index_q, 128))
-        and (q_pe.is_cpu or (q_pe.is_cuda and _library.gpu_backend(q_pe.device) is not None))
+        and (q_pe.is_cpu or (q_pe.is_cuda and _library.has_kernels_for(q_pe.device)))
     )
 
 
