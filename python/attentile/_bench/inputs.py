@@ -15,6 +15,8 @@ FP8_SCALE = 1 / 16
 
 # Calls take turns over this much input, so that a GPU's L2 cache cannot serve them.
 _GPU_WORKING_SET_BYTES = 200_000_000
+# Inputs too small to fill that in so many sets are bound by the launch, wherever they lie.
+_MOST_INPUT_SETS = 512
 
 
 class Inputs(NamedTuple):
@@ -26,7 +28,9 @@ class Inputs(NamedTuple):
 
 
 def input_set_count(device: str, input_bytes: int) -> int:
-    return _GPU_WORKING_SET_BYTES // input_bytes + 1 if device == "cuda" else 1
+    if device != "cuda":
+        return 1
+    return min(_GPU_WORKING_SET_BYTES // input_bytes + 1, _MOST_INPUT_SETS)
 
 
 def make_input_sets(workload: AnyWorkload) -> list[Inputs]:

@@ -20,7 +20,7 @@ from attentile._bench.decode_contenders import (
 )
 from attentile._bench.fp8_contenders import EIGHT_BIT_CONTENDERS, OUR_FP8_CONTENDERS, SAGE
 from attentile._bench.inputs import Inputs, make_input_sets, page_table, prequantised
-from attentile._bench.results import OURS, PREQUANTISED_SUFFIX, Result
+from attentile._bench.results import OURS, PREQUANTISED_SUFFIX, Result, is_variant
 from attentile._bench.targets import add_target
 from attentile._bench.timing import (
     Calls,
@@ -39,6 +39,8 @@ def run_workload(
     peers: Mapping[str, Contender[Any]],
     rounds: int,
     on_step: Callable[[str], None] = lambda _: None,
+    *,
+    variants: bool = True,
 ) -> Result:
     result = Result(
         workload.id,
@@ -49,7 +51,10 @@ def run_workload(
         decode=isinstance(workload, DecodeWorkload),
         fp8=workload.family == "fp8",
     )
-    add_times(result, partial(_checked_timers, workload, peers, result, on_step), rounds, on_step)
+    every = _contenders(workload, peers)
+    contenders = {name: every[name] for name in every if variants or not is_variant(name)}
+    make_timers = partial(_checked_timers, workload, contenders, result, on_step)
+    add_times(result, make_timers, rounds, on_step)
     return result
 
 
@@ -81,9 +86,17 @@ def summary(error: Exception) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
 
 
+def _contenders(
+    workload: AnyWorkload, peers: Mapping[str, Contender[Any]]
+) -> Mapping[str, Contender[Any]]:
+    if isinstance(workload, DecodeWorkload):
+        return HOST_CONTENDERS if workload.host else {**OUR_DECODE_CONTENDERS, **peers}
+    return {**(OUR_FP8_CONTENDERS if workload.fp8 else OUR_CONTENDERS), **peers}
+
+
 def _checked_timers(
     workload: AnyWorkload,
-    peers: Mapping[str, Contender[Any]],
+    contenders: Mapping[str, Contender[Any]],
     result: Result,
     on_step: Callable[[str], None],
 ) -> dict[str, Timer]:
@@ -91,12 +104,6 @@ def _checked_timers(
     if workload.device == "cuda":
         torch.cuda.empty_cache()  # Frees the pools of the last row's graphs.
     input_sets = make_input_sets(workload)
-    contenders: dict[str, Contender[Any]]
-    if isinstance(workload, DecodeWorkload):
-        contenders = HOST_CONTENDERS if workload.host else {**OUR_DECODE_CONTENDERS, **peers}
-    else:
-        contenders = {**(OUR_FP8_CONTENDERS if workload.fp8 else OUR_CONTENDERS), **peers}
-
     timers = {}
     for name, contender in contenders.items():
         on_step(f"checking {name}")

@@ -1,8 +1,7 @@
 """Time attentile beside its peers."""
 
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -20,9 +19,8 @@ from attentile._bench.results import Result, is_ours, load, save
 from attentile._bench.runner import run_workload, summary
 from attentile._bench.table import results_tables
 from attentile._bench.workloads import FAMILIES, HOST_SUFFIX, AnyWorkload
-from attentile._cli.arguments import output_path, positive
+from attentile._cli.arguments import output_path, plot_path, positive
 
-_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 _PEERS: dict[str, Mapping[str, Contender[Any]]] = {
     "forward": PEERS,
     "backward": PEERS,
@@ -54,7 +52,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--rounds", type=positive, default=3, metavar="N", help="turns each contender takes (3)"
     )
     parser.add_argument("--json", type=output_path, metavar="FILE", help="save the results")
-    parser.add_argument("--plot", type=_plot_path, metavar="FILE", help="draw them as a chart")
+    parser.add_argument("--plot", type=plot_path, metavar="FILE", help="draw them as a chart")
     parser.add_argument(
         "--from-json", type=Path, metavar="FILE", help="show saved results instead of running"
     )
@@ -176,11 +174,3 @@ def _select_peers(names: Sequence[str]) -> Sequence[str]:
 def _words(values: Sequence[str] | None) -> list[str]:
     """Lists may be separated by commas as well as by spaces."""
     return [word for value in values or () for word in value.split(",")]
-
-
-def _plot_path(text: str) -> Path:
-    if Path(text).suffix not in _PLOT_SUFFIXES:
-        raise ArgumentTypeError(f"got {text!r}; it takes a {', '.join(_PLOT_SUFFIXES)} file")
-    if not find_spec("matplotlib"):
-        raise ArgumentTypeError("needs matplotlib: pip install 'attentile[plot]'")
-    return output_path(text)
