@@ -36,6 +36,6 @@ def _draw_panel(axes: Axes, speedups: Speedups) -> None:
         shades[row][column] = math.log(speedup, _STRONGEST)
         weight = "bold" if speedup < CLIFF else "normal"
         axes.text(column, row, f"{speedup:.2f}", ha="center", va="center", weight=weight)
-    axes.imshow(shades, cmap="RdBu", vmin=-1, vmax=1, alpha=0.7, aspect="auto")
+    axes.imshow(shades, cmap="RdBu", vmin=-1, vmax=1, alpha=0.55, aspect="auto")
     axes.set_xticks(range(len(lengths)), [str(length) for length in lengths])
     axes.set_yticks(range(len(values)), [str(value) for value in values])
