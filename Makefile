@@ -22,10 +22,13 @@ CARDS := $(filter 8.% 9.% 10.% 11.% 12.%, \
 CAN_RUN_GPU := $(and $(NVCC),$(CARDS))
 GPU_BACKENDS := $(if $(CAN_RUN_GPU),$(if $(filter 9.0,$(CARDS)),hopper) portable)
 BACKENDS ?= cpu emulated-hopper emulated-portable $(GPU_BACKENDS)
+SAMPLED_BACKENDS ?=
 # Without a card: the oldest, whose code differs the most, and Hopper.
 ARCHITECTURES ?= $(if $(CARDS),native,80,90)
 PACKAGED_ARCHITECTURES ?= all
-PACKAGED_BACKENDS ?= cpu $(if $(NVCC),portable)
+packaged_cards = $(subst native,$(subst .,,$(or $(CARDS),all)),$(PACKAGED_ARCHITECTURES))
+packages_hopper = $(findstring 90,$(subst all,90,$(packaged_cards)))
+PACKAGED_BACKENDS ?= cpu $(if $(NVCC),portable $(if $(packages_hopper),hopper))
 
 CPP_FILES = $(shell find include src tests examples -type f -regex '.*\.\(c\|cpp\|cu\|cuh\|h\|hpp\)')
 
@@ -76,9 +79,10 @@ test: build
 	$(BIN)/ctest --test-dir build -j $(JOBS) --output-on-failure --no-tests=error
 	set -e; for backend in $(BACKENDS); do \
 	  echo "Testing the $$backend back end"; \
+	  case " $(SAMPLED_BACKENDS) " in *" $$backend "*) marks=memcheck;; *) marks=;; esac; \
 	  ATTENTILE_BACKEND=$$backend OMP_NUM_THREADS=1 \
 	    MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000 \
-	    $(BIN)/python -m pytest -q -n $(JOBS) --maxprocesses 8 $(PYTEST_FLAGS); \
+	    $(BIN)/python -m pytest -q -m "$$marks" -n $(JOBS) --maxprocesses 8 $(PYTEST_FLAGS); \
 	done
 
 lint: tools
