@@ -71,7 +71,7 @@ def fuzz(case):
         )
     else:
         function, workspace_bytes = indexer.select, indexer.workspace_bytes
-        topk = case.pick(1, 2048, 4096, *(case.count(longest, 1) for _ in range(6)))
+        topk = case.pick(1, 2048, 4096, *(case.count(min(longest, 4096), 1) for _ in range(6)))
         given |= {"topk": topk, "slots": case.chance(0.5)}
         expected = problem.expected_indices(topk, slots=given["slots"])
         if problem.lost:
