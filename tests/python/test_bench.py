@@ -251,7 +251,8 @@ def test_decode_family_runs_and_redraws(short_turns, tmp_path, capsys):
         "cpu-decode-fp8kv": ours,
         "cpu-mla-decode": ours,
     }
-    assert all(result.read_gb_per_s and result.product_tflop_per_s for result in results)
+    bare = [row.id for row in results if not (row.read_gb_per_s and row.product_tflop_per_s)]
+    assert bare == ["cpu-decode-1x16/host"]
 
     capsys.readouterr()
     assert main(["bench", "--from-json", str(saved), "--plot", str(chart)]) == 0
@@ -484,6 +485,7 @@ def test_a_failing_row_does_not_end_the_run(monkeypatch, tmp_path):
         ["--rounds", "0"],
         ["--json", "no-such-folder/run.json"],
         ["--plot", "run.txt"],
+        ["--markdown", "no-such-folder/run.md"],
         ["--from-json", "no-such-file.json"],
         ["--from-json", __file__],
     ],

@@ -218,4 +218,4 @@ def test_some_rows_have_times_recorded_on_an_h100(name, tflop_per_s, target):
         pytest.approx(tflop_per_s, rel=0.04),
         target,
     )
-    assert result_of(name, {}).best_peer_us is None
+    assert result_of(name, {}).best_peer_us == {"nsa-64k": 60420}.get(name)

@@ -7,6 +7,7 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 
+from attentile._bench import markdown
 from attentile._bench.fp8_inputs import HEAD_DIM, HEADS, KINDS
 from attentile._bench.fp8_parts import DEFAULT, Figures
 
@@ -45,14 +46,14 @@ def as_json(report: Report) -> str:
 
 
 def as_markdown(report: Report) -> str:
-    lines = [_headings(report)]
-    lines.append(["---", *["--:"] * (len(lines[0]) - 1)])
-    for name, figures in report.variants.items():
-        lines.append([_code_spans(name), *_cells(report, figures, ".4f")])
+    lines = [
+        [_code_spans(name), *_cells(report, figures, ".4f")]
+        for name, figures in report.variants.items()
+    ]
     if _shows_recorded(report):
         for name, errors in _RECORDED_ERRORS.items():
             lines.append([f"{name} \\*", *_cells(report, Figures(errors), ".3f")])
-    table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    table = markdown.table(_headings(report), lines)
     notes = textwrap.fill(" ".join(_notes(report)), 100, break_on_hyphens=False)
     failures = "\n".join(
         f"- {_code_spans(name)} failed ({place}). {reason}"

@@ -90,9 +90,13 @@ class Result:
         return self.recorded_us | self.us
 
     @property
-    def best_peer_us(self) -> float | None:
+    def best_peer(self) -> str | None:
         peers = (name for name in self.all_us if not is_ours(name) and not is_variant(name))
-        return min((self.all_us[name] for name in peers), default=None)
+        return min(peers, key=self.all_us.__getitem__, default=None)
+
+    @property
+    def best_peer_us(self) -> float | None:
+        return self.all_us[self.best_peer] if self.best_peer else None
 
     def target_of(self, name: str) -> float | None:
         return {OURS: self.target, OURS_PREQUANTISED: self.prequantised_target}.get(name)
@@ -100,11 +104,18 @@ class Result:
     def meets_target(self, name: str) -> bool:
         if (target := self.target_of(name)) is None or (speedup := self.speedup(name)) is None:
             return False
+        return speedup >= target or self.is_at_ceiling(name)
+
+    def is_at_ceiling(self, name: str) -> bool:
+        return (self.ceiling_share(name) or 0) >= CEILING_SHARE
+
+    def ceiling_share(self, name: str) -> float | None:
+        """A contender's share of the ceiling that bounds the row."""
         if self.memory_bound:
             rate, ceiling = self.gb_per_s(name), self.read_gb_per_s
         else:
             rate, ceiling = self.tflop_per_s(name), self.product_tflop_per_s
-        return speedup >= target or (ceiling is not None and rate >= CEILING_SHARE * ceiling)
+        return rate / ceiling if ceiling else None
 
     def rate_as(self, measure: str) -> float | None:
         """Ours, in one of the measures of `rate_target`."""

@@ -32,6 +32,7 @@ from attentile._bench.timing import (
     median_seconds,
 )
 from attentile._bench.workloads import AnyWorkload, DecodeWorkload, Workload
+from attentile._library import selected_backend
 
 
 def run_workload(
@@ -72,7 +73,8 @@ def add_times(
         result.us = {name: round(value * 1e6, 2) for name, value in seconds.items()}
     except Exception as error:  # Whatever one row raises, the others still run.
         result.failures.setdefault(OURS, f"The whole row stopped on {summary(error)}")
-    add_target(result)
+    if selected_backend() != "portable":  # The targets are for Hopper's own kernels.
+        add_target(result)
 
 
 def hardware_name(device: str) -> str:

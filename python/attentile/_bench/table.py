@@ -6,7 +6,6 @@ from rich import box
 from rich.table import Table
 
 from attentile._bench.results import (
-    CEILING_SHARE,
     FA3_PREQUANTISED,
     INVARIANT_SUFFIX,
     LOGITS_ONLY_SUFFIX,
@@ -20,6 +19,7 @@ from attentile._bench.results import (
     is_ours,
     is_variant,
 )
+from attentile._bench.standing import notes, rounded
 from attentile._bench.workloads import BACKWARD_SUFFIX, HOST_SUFFIX, OPERATOR_FAMILIES
 
 
@@ -37,7 +37,12 @@ def results_tables(results: Sequence[Result]) -> list[Table]:
 
 def _forward_table(results: Sequence[Result]) -> Table:
     names = contender_names(results)
-    table = Table(title=f"µs a call on {hardware_names(results)}", box=box.SIMPLE_HEAD)
+    table = Table(
+        title=f"µs a call on {hardware_names(results)}",
+        caption=_notes(results),
+        caption_justify="left",
+        box=box.SIMPLE_HEAD,
+    )
     table.add_column("row", overflow="fold")
     for heading in (*names, "our rate", "vs best peer"):
         table.add_column(heading, justify="right", overflow="fold")
@@ -49,8 +54,14 @@ def _forward_table(results: Sequence[Result]) -> Table:
 
 def _backward_table(results: Sequence[Result]) -> Table:
     """Each contender has a line, as they are too many to stand side by side with their memory."""
-    title = f"Backward on {hardware_names(results)}"
-    table = Table(title=title, box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 1, 0, 0))
+    table = Table(
+        title=f"Backward on {hardware_names(results)}",
+        caption=_notes(results),
+        caption_justify="left",
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        padding=(0, 1, 0, 0),
+    )
     table.add_column("row and contender", overflow="fold")
     for heading in ("µs", "extra memory", "rate", "vs best peer"):
         table.add_column(heading, justify="right", overflow="fold")
@@ -141,18 +152,7 @@ def _operator_table(results: Sequence[Result]) -> Table:
 
 
 def _notes(results: Sequence[Result]) -> str:
-    notes = dict.fromkeys(
-        f"Ceilings in this run: read {result.read_gb_per_s:.0f} GB/s, "
-        + (f"copy {result.copy_gb_per_s:.0f} GB/s, " if result.copy_gb_per_s else "")
-        + f"product {_figure(result.product_tflop_per_s)} TFLOP/s."
-        for result in results
-        if result.read_gb_per_s and result.product_tflop_per_s
-    )
-    if any(result.target for result in results):
-        notes[f"A row at {CEILING_SHARE:.0%} of its ceiling meets any target."] = None
-    if any(result.recorded_us for result in results):
-        notes["* Recorded earlier on this kind of card, and not timed in this run."] = None
-    return "\n".join(notes)
+    return "\n".join(notes(results))
 
 
 def _host_table(results: Sequence[Result]) -> Table:
@@ -187,17 +187,13 @@ def _verdict(met: bool) -> str:
     return "[green]met" if met else "[red]missed"
 
 
-def _figure(rate: float) -> str:
-    return f"{rate:.0f}" if rate >= 10 else f"{rate:.2g}"
-
-
 def _rates(result: Result, name: str) -> tuple[str, str]:
     """The bandwidth, and the arithmetic where that bounds the row, with their ceilings' shares."""
     if name not in result.us:
         return "", ""
 
     def with_share(rate: float, ceiling: float | None) -> str:
-        return f"{_figure(rate)} ({rate / ceiling:.0%})" if ceiling else _figure(rate)
+        return f"{rounded(rate)} ({rate / ceiling:.0%})" if ceiling else rounded(rate)
 
     bandwidth = with_share(result.gb_per_s(name), result.read_gb_per_s)
     arithmetic = with_share(result.tflop_per_s(name), result.product_tflop_per_s)

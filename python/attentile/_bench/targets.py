@@ -2,8 +2,11 @@
 
 import json
 from importlib.resources import files
+from typing import Any
 
 from attentile._bench.results import FA3_PREQUANTISED, Result, is_variant
+
+_CARDS = {"H100": "h100_us", "H200": "h200_us"}
 
 
 def add_target(result: Result) -> None:
@@ -11,17 +14,30 @@ def add_target(result: Result) -> None:
 
     The target is over the row's quickest peer, so without a time for that one there is none.
     """
-    targets = json.loads(files("attentile._bench").joinpath("targets.json").read_text())
-    if result.id not in targets:
+    if (entry := _entries().get(result.id)) is None:
         return
-    if "rate" in targets[result.id]:
-        result.rate_target = targets[result.id]["rate"]
+    if "rate" in entry:
+        result.rate_target = entry["rate"]
         return
-    card = "H100" if "h100_us" in targets[result.id] else "H200"
-    recorded = targets[result.id][f"{card.lower()}_us"]
-    if card in result.hardware.split():
-        result.recorded_us = {name: us for name, us in recorded.items() if name not in result.us}
+    records = {card: entry[key] for card, key in _CARDS.items() if key in entry}
+    for card in records.keys() & result.hardware.split():
+        result.recorded_us = {
+            name: us for name, us in records[card].items() if name not in result.us
+        }
+    recorded = next(iter(records.values()))
     if min((name for name in recorded if not is_variant(name)), key=recorded.get) in result.all_us:
-        result.target = targets[result.id]["speedup"]
+        result.target = entry["speedup"]
     if FA3_PREQUANTISED in result.all_us:
-        result.prequantised_target = targets[result.id]["prequantised_speedup"]
+        result.prequantised_target = entry["prequantised_speedup"]
+
+
+def contested_rows() -> list[str]:
+    """The rows whose target is a speed-up over another project."""
+    return [row for row, entry in _entries().items() if "speedup" in entry]
+
+
+def _entries() -> dict[str, dict[str, Any]]:
+    entries: dict[str, dict[str, Any]] = json.loads(
+        files("attentile._bench").joinpath("targets.json").read_text()
+    )
+    return entries

@@ -2,8 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Mapping, Sequence
+from os.path import relpath
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import torch
 from rich.console import Console
@@ -14,9 +16,11 @@ from attentile._bench.ceilings import Ceilings, measure_ceilings
 from attentile._bench.contenders import PEERS, Contender
 from attentile._bench.decode_contenders import DECODE_PEERS
 from attentile._bench.fp8_contenders import FP8_PEERS
+from attentile._bench.markdown import page
 from attentile._bench.operator_runner import run_operator
 from attentile._bench.results import Result, is_ours, load, save
 from attentile._bench.runner import run_workload, summary
+from attentile._bench.standing import standing
 from attentile._bench.table import results_tables
 from attentile._bench.workloads import FAMILIES, HOST_SUFFIX, AnyWorkload
 from attentile._cli.arguments import output_path, plot_path, positive
@@ -53,6 +57,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
     parser.add_argument("--json", type=output_path, metavar="FILE", help="save the results")
     parser.add_argument("--plot", type=plot_path, metavar="FILE", help="draw them as a chart")
+    parser.add_argument("--markdown", type=output_path, metavar="FILE", help="write them as a page")
     parser.add_argument(
         "--from-json", type=Path, metavar="FILE", help="show saved results instead of running"
     )
@@ -79,12 +84,17 @@ def run(arguments: Namespace, console: Console) -> int:
 
     for table in results_tables(results):
         console.print(table)
+    for sentence in standing(results):
+        console.print(sentence, markup=False)
     if arguments.json:
         save(results, arguments.json)
     if arguments.plot:
         from attentile._bench.plot import draw  # matplotlib is optional, and slow to import.
 
         draw(results, arguments.plot)
+    if path := arguments.markdown:
+        chart = arguments.plot and quote(relpath(arguments.plot, path.parent))
+        path.write_text(page(results, chart), encoding="utf-8")
     return int(any(is_ours(name) for result in results for name in result.failures))
 
 
@@ -95,12 +105,7 @@ def _measure(
     console: Console,
 ) -> list[Result]:
     results = []
-    # Only the rows that are set against the ceilings pay for them.
-    kinds = {
-        _ceiling_kind(row)
-        for row in workloads
-        if row.family not in ("forward", "backward") and not row.id.endswith(HOST_SUFFIX)
-    }
+    kinds = {_ceiling_kind(row) for row in workloads if _has_ceilings(row)}
     ceilings = {kind: _ceilings(*kind, arguments.rounds, console) for kind in kinds}
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}")
     with Progress(*columns, "{task.fields[step]}", console=console, transient=True) as progress:
@@ -110,7 +115,7 @@ def _measure(
             result = _run_row(
                 workload, peers, arguments.rounds, lambda step: progress.update(task, step=step)
             )
-            if measured := ceilings.get(_ceiling_kind(workload)):
+            if _has_ceilings(workload) and (measured := ceilings[_ceiling_kind(workload)]):
                 result.read_gb_per_s, result.copy_gb_per_s, result.product_tflop_per_s = measured
             results.append(result)
             _log(result, console)
@@ -118,6 +123,12 @@ def _measure(
                 save(results, arguments.json)  # An interrupted run keeps its finished rows.
             progress.advance(task)
     return results
+
+
+def _has_ceilings(row: Row) -> bool:
+    """PyTorch's product on a CPU can be slower than a dense row, and so is no ceiling for it."""
+    dense_on_cpu = row.device == "cpu" and row.family in ("forward", "backward")
+    return not (dense_on_cpu or row.id.endswith(HOST_SUFFIX))
 
 
 def _ceiling_kind(row: Row) -> tuple[str, bool]:
