@@ -19,11 +19,11 @@ from attentile._bench.inputs import make_input_sets, page_table, prequantised
 from attentile._bench.masks import BlockSparse
 from attentile._bench.results import Result, load, save
 from attentile._bench.runner import run_workload
-from attentile._bench.targets import add_target
 from attentile._bench.workloads import DecodeWorkload, Workload
 from attentile._cli import main
 from attentile._library import selected_backend, selected_device
 from attentile.compat import flash_attn_3
+from bench_results import result_of
 from harness import ON_GPU
 
 SHAPES = {
@@ -272,32 +272,24 @@ def test_gpu_decode_rows_run(row):
     assert len(result.us) == (3 if row == "decode-1x1k" else 2)
 
 
-def decode_result(row, us, hardware="NVIDIA H200"):
-    (workload,) = select_rows([row])
-    result = Result(row, us, hardware, flops=workload.flops, bytes=workload.traffic_bytes)
-    result.decode, result.read_gb_per_s, result.product_tflop_per_s = True, 4300, 670
-    add_target(result)
-    return result
-
-
 def test_recorded_times_stand_in_only_for_absent_peers_on_their_card():
     us = {"attentile": 150, "cudnn-unpaged": 900}
-    result = decode_result("decode-draft4-32x4k", us)
+    result = result_of("decode-draft4-32x4k", us)
     assert (result.recorded_us, result.best_peer_us, result.target) == ({"fa3": 164.7}, 164.7, 1)
-    assert decode_result("decode-draft4-32x4k", us | {"fa3": 170}).best_peer_us == 170
-    result = decode_result("decode-draft4-32x4k", us, "NVIDIA H100 80GB HBM3")
+    assert result_of("decode-draft4-32x4k", us | {"fa3": 170}).best_peer_us == 170
+    result = result_of("decode-draft4-32x4k", us, "NVIDIA H100 80GB HBM3")
     assert (result.recorded_us, result.best_peer_us, result.target) == ({}, 900, None)
 
     rows = [row for row in all_rows() if isinstance(row, DecodeWorkload) and row.device == "cuda"]
-    without_target = [row.id for row in rows if not decode_result(row.id, {}).target]
+    without_target = [row.id for row in rows if not result_of(row.id, {}).target]
     assert without_target == ["decode-1x1k/host", "decode-1x8k/host"]
 
 
 def test_decode_table_sets_rows_against_targets_and_ceilings(tmp_path, capsys):
     results = [
-        decode_result("decode-1x8k", {"attentile": 20, "attentile-invariant": 22}),
-        decode_result("decode-64x4k", {"attentile": 265, "cudnn-unpaged": 240}),
-        decode_result("mla-decode-h128", {"attentile": 250, "attentile-invariant": 200}),
+        result_of("decode-1x8k", {"attentile": 20, "attentile-invariant": 22}),
+        result_of("decode-64x4k", {"attentile": 265, "cudnn-unpaged": 240}),
+        result_of("mla-decode-h128", {"attentile": 250, "attentile-invariant": 200}),
     ]
     saved, chart = tmp_path / "run.json", tmp_path / "run.svg"
     save(results, saved)
@@ -397,16 +389,8 @@ def test_gpu_fp8_rows_run(short_turns):
     assert (set(result.us), result.failures) == ({*OUR_FP8_NAMES, "cudnn-bf16"}, {})
 
 
-def fp8_result(row, us, hardware="NVIDIA H200"):
-    (workload,) = select_rows([row])
-    result = Result(row, us, hardware, flops=workload.flops, bytes=workload.traffic_bytes, fp8=True)
-    result.read_gb_per_s, result.product_tflop_per_s = 4300, 1228
-    add_target(result)
-    return result
-
-
 def test_fp8_targets_need_the_peers_that_they_are_over():
-    results = [fp8_result(row.id, {}) for row in select_rows(["fp8-*"])]
+    results = [result_of(row.id, {}) for row in select_rows(["fp8-*"])]
     assert [result.best_peer_us for result in results] == [8688.7, 423, 9404.1, 3179.6]
     assert {(result.target, result.prequantised_target) for result in results} == {(1.15, 0.95)}
     for peer, targets in {
@@ -414,7 +398,7 @@ def test_fp8_targets_need_the_peers_that_they_are_over():
         "sage2": (1.15, None),
         "fa3-fp8-prequantised": (None, 0.95),
     }.items():
-        result = fp8_result("fp8-video-32k", {"attentile": 1, peer: 2}, "NVIDIA H100 80GB HBM3")
+        result = result_of("fp8-video-32k", {"attentile": 1, peer: 2}, "NVIDIA H100 80GB HBM3")
         assert (result.target, result.prequantised_target) == targets
 
 
@@ -422,7 +406,7 @@ def test_fp8_table_sets_prequantised_inputs_against_each_other(tmp_path, capsys)
     us = {"attentile": 350, "attentile-16bit": 400, "attentile-prequantised": 340}
     saved = tmp_path / "run.json"
     later_us = {"attentile": 3000, "attentile-prequantised": 2500, "fa3-fp8-prequantised": 2400}
-    save([fp8_result("fp8-image-4k", us), fp8_result("fp8-prefill-16k", later_us)], saved)
+    save([result_of("fp8-image-4k", us), result_of("fp8-prefill-16k", later_us)], saved)
     assert main(["bench", "--from-json", str(saved)]) == 0
     table = " ".join(capsys.readouterr().out.split())
     assert "attentile 350.0 745 (61%) 1.21× 1.15 met attentile-16bit 400.0 652 (53%) 1.06×" in table

@@ -11,10 +11,10 @@ from attentile._bench import indexer, sparse_rows, v4_decode
 from attentile._bench.catalogue import all_rows, select_rows
 from attentile._bench.inputs import input_set_count
 from attentile._bench.operator_runner import run_operator
-from attentile._bench.results import Result, load, save
-from attentile._bench.targets import add_target
+from attentile._bench.results import load, save
 from attentile._cli import main
 from attentile.compat import deep_gemm, flash_mla
+from bench_results import result_of
 from harness import ON_CPU, ON_GPU
 
 OURS = {"attentile"}
@@ -29,14 +29,6 @@ needs_cpu_backend = pytest.mark.skipif(not ON_CPU, reason="runs cpu-* rows")
 def row_named(name):
     (row,) = select_rows([name])
     return row
-
-
-def result_of(name, us, hardware="NVIDIA H200"):
-    row = row_named(name)
-    result = Result(name, us, hardware, flops=row.flops, bytes=row.traffic_bytes)
-    result.operator_family, result.read_gb_per_s, result.product_tflop_per_s = "v32", 4300, 1228
-    add_target(result)
-    return result
 
 
 @needs_cpu_backend

@@ -4,22 +4,15 @@ import pytest
 from markdown_it import MarkdownIt
 
 from attentile._bench import runner
-from attentile._bench.catalogue import all_rows, select_rows
+from attentile._bench.catalogue import all_rows
 from attentile._bench.ceilings import Ceilings
 from attentile._bench.markdown import page
 from attentile._bench.results import Result, load, save
 from attentile._bench.standing import standing
-from attentile._bench.targets import add_target, contested_rows
+from attentile._bench.targets import contested_rows
 from attentile._bench.workloads import FAMILIES
 from attentile._cli import bench, main
-
-
-def result_of(name, us, hardware="NVIDIA H200", **fields):
-    (row,) = select_rows([name])
-    result = Result(name, us, hardware, flops=row.flops, bytes=row.traffic_bytes, **fields)
-    result.operator_family, result.read_gb_per_s, result.product_tflop_per_s = row.family, 4300, 670
-    add_target(result)
-    return result
+from bench_results import result_of
 
 
 def rendered(text):

@@ -37,15 +37,8 @@ def results_tables(results: Sequence[Result]) -> list[Table]:
 
 def _forward_table(results: Sequence[Result]) -> Table:
     names = contender_names(results)
-    table = Table(
-        title=f"µs a call on {hardware_names(results)}",
-        caption=_notes(results),
-        caption_justify="left",
-        box=box.SIMPLE_HEAD,
-    )
-    table.add_column("row", overflow="fold")
-    for heading in (*names, "our rate", "vs best peer"):
-        table.add_column(heading, justify="right", overflow="fold")
+    headings = ("row", *names, "our rate", "vs best peer")
+    table = _empty_table(f"µs a call on {hardware_names(results)}", headings, notes(results))
     for result in results:
         times = (_time(result, name) for name in names)
         table.add_row(result.id, *times, result.rate(OURS), _speedup(result, OURS))
@@ -54,17 +47,9 @@ def _forward_table(results: Sequence[Result]) -> Table:
 
 def _backward_table(results: Sequence[Result]) -> Table:
     """Each contender has a line, as they are too many to stand side by side with their memory."""
-    table = Table(
-        title=f"Backward on {hardware_names(results)}",
-        caption=_notes(results),
-        caption_justify="left",
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        padding=(0, 1, 0, 0),
-    )
-    table.add_column("row and contender", overflow="fold")
-    for heading in ("µs", "extra memory", "rate", "vs best peer"):
-        table.add_column(heading, justify="right", overflow="fold")
+    headings = ("row and contender", "µs", "extra memory", "rate", "vs best peer")
+    title = f"Backward on {hardware_names(results)}"
+    table = _empty_table(title, headings, notes(results), gap=1)
     for result in results:
         table.add_row(f"[bold]{result.id.removesuffix(BACKWARD_SUFFIX)}")
         for name in contender_names([result]):
@@ -80,21 +65,13 @@ def _backward_table(results: Sequence[Result]) -> Table:
 
 def _decode_table(results: Sequence[Result]) -> Table:
     peers = [name for name in contender_names(results) if not is_ours(name)]
-    table = Table(
-        title=f"Decode, µs a call on {hardware_names(results)}",
-        caption=_notes(results),
-        caption_justify="left",
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        padding=0,
-    )
-    table.add_column("row", overflow="fold")
-    for heading in (
-        *(OURS, "invariant\n(÷ default)"),
+    headings = (
+        *("row", OURS, "invariant\n(÷ default)"),
         *(name.replace("-", "-\n") for name in peers),
         *("vs best\npeer", "target", "GB/s\n(of read)", "TFLOP/s\n(of product)"),
-    ):
-        table.add_column(heading, justify="right", overflow="fold")
+    )
+    title = f"Decode, µs a call on {hardware_names(results)}"
+    table = _empty_table(title, headings, notes(results), gap=0)
     for result in results:
         table.add_row(
             *(result.id, _time(result, OURS), _invariant_time(result)),
@@ -107,18 +84,10 @@ def _decode_table(results: Sequence[Result]) -> Table:
 def _fp8_table(results: Sequence[Result]) -> Table:
     """Each contender has a line, and the two on FP8 inputs come last, as a pair."""
     pair = (OURS_PREQUANTISED, FA3_PREQUANTISED)
-    table = Table(
-        title=f"FP8 on {hardware_names(results)}",
-        caption=f"Speed-ups are over the best peer, but {pair[0]}'s is over {pair[1]}.\n"
-        + _notes(results),
-        caption_justify="left",
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        padding=(0, 1, 0, 0),
-    )
-    table.add_column("row and contender", overflow="fold")
-    for heading in ("µs", "TFLOP/s (of product)", "speed-up", "target"):
-        table.add_column(heading, justify="right", overflow="fold")
+    headings = ("row and contender", "µs", "TFLOP/s (of product)", "speed-up", "target")
+    pairing = f"Speed-ups are over the best peer, but {pair[0]}'s is over {pair[1]}."
+    title = f"FP8 on {hardware_names(results)}"
+    table = _empty_table(title, headings, [pairing, *notes(results)], gap=1)
     for result in results:
         table.add_row(f"[bold]{result.id}")
         for name in sorted(contender_names([result]), key=lambda name: name in pair):
@@ -129,20 +98,13 @@ def _fp8_table(results: Sequence[Result]) -> Table:
 
 def _operator_table(results: Sequence[Result]) -> Table:
     """Each contender has a line, and those that do part of the job come last."""
-    caption = _notes(results)
+    caption = notes(results)
     if any(name.endswith(LOGITS_ONLY_SUFFIX) for name in contender_names(results)):
-        caption = f"The *{LOGITS_ONLY_SUFFIX} are set against each other alone.\n{caption}"
-    table = Table(
-        title=f"The {results[0].family} operators on {hardware_names(results)}",
-        caption=caption,
-        caption_justify="left",
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        padding=0,
-    )
-    table.add_column("row and contender", overflow="fold")
-    for heading in ("µs", "GB/s\n(of read)", "TFLOP/s\n(of product)", "speed-up", "target"):
-        table.add_column(heading, justify="right", overflow="fold")
+        caption.insert(0, f"The *{LOGITS_ONLY_SUFFIX} are set against each other alone.")
+    rates = ("GB/s\n(of read)", "TFLOP/s\n(of product)")
+    headings = ("row and contender", "µs", *rates, "speed-up", "target")
+    title = f"The {results[0].family} operators on {hardware_names(results)}"
+    table = _empty_table(title, headings, caption, gap=0)
     for result in results:
         table.add_row(f"[bold]{result.id}")
         for name in sorted(contender_names([result]), key=is_variant):
@@ -151,18 +113,30 @@ def _operator_table(results: Sequence[Result]) -> Table:
     return table
 
 
-def _notes(results: Sequence[Result]) -> str:
-    return "\n".join(notes(results))
-
-
 def _host_table(results: Sequence[Result]) -> Table:
-    table = Table(title="Host time of an eager call, µs", box=box.SIMPLE_HEAD)
-    table.add_column("row", overflow="fold")
-    for heading in ("allocating", "with out= and workspace="):
-        table.add_column(heading, justify="right", overflow="fold")
+    headings = ("row", "allocating", "with out= and workspace=")
+    table = _empty_table("Host time of an eager call, µs", headings)
     for result in results:
         times = (_time(result, name) for name in (OURS, OURS + PREALLOCATED_SUFFIX))
         table.add_row(result.id.removesuffix(HOST_SUFFIX), *times)
+    return table
+
+
+def _empty_table(
+    title: str, headings: Sequence[str], caption: Sequence[str] = (), *, gap: int | None = None
+) -> Table:
+    """A `gap` narrows the table: it has no edge, and that much padding after each cell."""
+    table = Table(
+        title=title,
+        caption="\n".join(caption),
+        caption_justify="left",
+        box=box.SIMPLE_HEAD,
+        show_edge=gap is None,
+        padding=(0, 1) if gap is None else (0, gap, 0, 0),
+    )
+    table.add_column(headings[0], overflow="fold")
+    for heading in headings[1:]:
+        table.add_column(heading, justify="right", overflow="fold")
     return table
 
 

@@ -19,12 +19,12 @@ def add_target(result: Result) -> None:
     if "rate" in entry:
         result.rate_target = entry["rate"]
         return
-    records = {card: entry[key] for card, key in _CARDS.items() if key in entry}
-    for card in records.keys() & result.hardware.split():
-        result.recorded_us = {
-            name: us for name, us in records[card].items() if name not in result.us
-        }
-    recorded = next(iter(records.values()))
+    for card, key in _CARDS.items():
+        if card in result.hardware.split() and key in entry:
+            result.recorded_us = {
+                peer: us for peer, us in entry[key].items() if peer not in result.us
+            }
+    recorded = entry.get("h100_us") or entry["h200_us"]
     if min((name for name in recorded if not is_variant(name)), key=recorded.get) in result.all_us:
         result.target = entry["speedup"]
     if FA3_PREQUANTISED in result.all_us:
