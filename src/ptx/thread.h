@@ -85,13 +85,14 @@ ATTENTILE_DEVICE void sync_cluster() {
 #endif
 }
 
-// Barrier `id` (1 to 15; sync_block has 0) opens when `threads` have synced or arrived.
+// Barrier `id` (1 to 15; sync_block has 0) opens when `threads` have synced or arrived. Unlike
+// bar.sync, this form lets warps wait at different instructions.
 ATTENTILE_DEVICE void named_barrier_sync(int id, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 ATTENTILE_DEVICE void named_barrier_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // A whole warpgroup gives registers to the block's pool, or waits to take them from it.
