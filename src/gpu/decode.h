@@ -1,7 +1,7 @@
 // Attention for few rows and head sizes up to 256, on both back ends. Only
 // Hopper's uses TMA and clusters.
 //
-// Roles. Warp 0 schedules (share_walk.h), and three warps load K and V (decode_loader.h). The
+// Roles. Warp 0 schedules (share_walk.h), and three or four warps load K and V (decode_loader.h). The
 // consumer warps (decode_consumer.h) divide each stage's keys among them. Each runs its own softmax
 // over 16 rows by mma.sync, so they meet only at a work's end, to join their sums. With more rows,
 // several take the same keys.
@@ -45,8 +45,8 @@ void attention_decode(const ATTENTILE_GRID_CONSTANT DecodeParams params) {
   } else {
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
-    if (warp == 4) shared.ring.read_sequences(params);
-    DecodeConsumer<Config>(params, shared, warp - 4).run();
+    if (warp == Config::kFirstConsumer) shared.ring.read_sequences(params);
+    DecodeConsumer<Config>(params, shared, warp - Config::kFirstConsumer).run();
   }
 }
 

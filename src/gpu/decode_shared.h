@@ -25,9 +25,12 @@ struct NarrowConfig {
   static constexpr int kWarps = Row::kShape.rows / tile::kWarpRows;  // that consume
   static constexpr int kStepKeys = kKeys / kWarps;
   static constexpr int kStages = 3;
-  static constexpr int kLoaders = 3;
   static constexpr int kWords = kKeys / 32;  // of live bits
-  static constexpr int kThreads = (4 + kWarps) * tile::kWarpThreads;
+  // Without TMA, three cannot issue the copies of an FP8 cache's short rows fast enough.
+  static constexpr int kLoaders = kFp8 && !kHopper ? 4 : 3;
+  static_assert(kLoaders <= kStages * kWords);
+  static constexpr int kFirstConsumer = 1 + kLoaders;
+  static constexpr int kThreads = (kFirstConsumer + kWarps) * tile::kWarpThreads;
   static_assert(kStepKeys == 16 || kStepKeys == 32);
 };
 

@@ -6,7 +6,7 @@
 // add to FP32 sums of dQ.
 //
 // Barriers. One says that a step's columns have landed, and that the last step's dS has been passed
-// on. Warps that share rows need a second.
+// on. Warps that share rows need more: a pair has a named one, and four use the block's.
 //
 // Bound. Shared memory's bandwidth.
 #pragma once
@@ -111,6 +111,7 @@ class BackwardWork {
   static constexpr int kTiles = Config::kTiles;
   static constexpr int kColumns = Config::kColumns;
   static constexpr int kOwnColumns = kColumns / kShares / Config::kPasses;
+  using Square = typename Config::Square;
   using Scores = tile::Accumulator<kOwnColumns>;
   using Factors = tile::Operand<Element, kOwnColumns>;
 
@@ -200,36 +201,67 @@ class BackwardWork {
       }
       if constexpr (kByKeys) rounded_weights[t].round_from(weights[t]);
       rounded_d_scores[t].round_from(d_scores[t]);
-      const int first_step = own_columns() / 16;
-      if constexpr (Config::kFused || kShares > 1) {
-        store_operand(rounded_d_scores[t], passed_d_scores(stage_), first_row(t), first_step);
-      }
-      if constexpr (kShares > 1)
-        store_operand(rounded_weights[t], shared_.weights, first_row(t), first_step);
     }
 
-    if constexpr (kShares > 1) {
+    if constexpr (kShares == 1) {
+      if constexpr (Config::kFused) pass(rounded_d_scores, passed_d_scores(stage_), own_columns());
+      if constexpr (kByKeys) add_a_b(d_values_, rounded_weights, mixing, own_columns());
+      add_a_b(d_scoring_, rounded_d_scores, scoring, own_columns());
+    } else if constexpr (kShares == 2) {
+      add_in_pair(rounded_weights, rounded_d_scores);
+    } else {
+      pass(rounded_d_scores, passed_d_scores(stage_), own_columns());
+      pass(rounded_weights, shared_.weights, own_columns());
       ptx::sync_block();
       if (starts_with_d_q()) add_to_d_q(stage_);
       add_passed(d_values_, shared_.weights, mixing);
       add_passed(d_scoring_, passed_d_scores(stage_), scoring);
       if (!starts_with_d_q()) add_to_d_q(stage_);
-    } else {
-      if constexpr (kByKeys) add_a_b(d_values_, rounded_weights, mixing, own_columns());
-      add_a_b(d_scoring_, rounded_d_scores, scoring, own_columns());
     }
+  }
+
+  // P needs no square of its own: it waits where the partner's dS will go.
+  ATTENTILE_DEVICE void add_in_pair(Factors (&weights)[kTiles], Factors (&d_scores)[kTiles]) {
+    auto& square = passed_d_scores(stage_);
+    const int own = own_columns();
+    const int other = kOwnColumns - own;
+    const auto sync_pair = [] { ptx::named_barrier_sync(1 + warp() / 2, 2 * kWarpThreads); };
+    const auto add = [](auto& sums, Factors(&factors)[kTiles], auto& columns, int first) {
+      add_a_b_from(sums, factors, columns, first, share() * 4 * sums[0].kSlots);
+    };
+    pass(weights, square, other);
+    add(d_values_, weights, shared_.column_mixing[stage_], own);
+    sync_pair();
+    take(weights, square, own);
+    ptx::sync_warp();
+    pass(d_scores, square, own);
+    add(d_values_, weights, shared_.column_mixing[stage_], other);
+    add(d_scoring_, d_scores, shared_.column_scoring[stage_], own);
+    sync_pair();
+    take(d_scores, square, other);
+    add(d_scoring_, d_scores, shared_.column_scoring[stage_], other);
+  }
+
+  ATTENTILE_DEVICE static void pass(const Factors (&factors)[kTiles], Square& square, int column) {
+    ATTENTILE_UNROLL
+    for (int t = 0; t < kTiles; ++t) store_operand(factors[t], square, first_row(t), column / 16);
+  }
+
+  template <class Operand>
+  ATTENTILE_DEVICE static void take(Operand (&factors)[kTiles], Square& square, int column) {
+    ATTENTILE_UNROLL
+    for (int t = 0; t < kTiles; ++t) load_operand(factors[t], square, first_row(t), column / 16);
   }
 
   ATTENTILE_DEVICE auto& passed_d_scores(int stage) const {
     return shared_.d_scores[Config::kDefers ? stage : 0];
   }
 
-  template <int kChannels, class Square, class Tile>
+  template <int kChannels, class Tile>
   ATTENTILE_DEVICE void add_passed(tile::Accumulator<kChannels> (&sums)[kTiles], Square& passed,
                                    Tile& columns) {
     tile::Operand<Element, kColumns> factors[kTiles];
-    ATTENTILE_UNROLL
-    for (int t = 0; t < kTiles; ++t) load_operand(factors[t], passed, first_row(t));
+    take(factors, passed, 0);
     add_a_b_from(sums, factors, columns, 0, share() * kChannels);
   }
 

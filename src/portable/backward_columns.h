@@ -23,16 +23,15 @@ struct BackwardConfig : TileConfig<Row> {
   static constexpr bool kByKeys = Row::kShape.makes != Makes::kQueries;
   static constexpr bool kFused = Row::kShape.makes == Makes::kAll;
   static constexpr int kStages = Row::kShape.column_stages;
-  // A warp's tiles of 16 rows. At head size 128, two would need shared rows, which cost more.
-  static constexpr int kTiles = kFused && Base::kHeadDim != 128 ? 2 : 1;
+  static constexpr int kTiles = kFused ? 2 : 1;  // of 16 rows, for each warp
   // Where a warp has no room for dK and dV, several share its rows. Each weighs a share of the
   // columns, and then sums a share of the channels.
-  static constexpr int kShares = kByKeys && Base::kHeadDim > 128 ? 2 * kTiles : 1;
+  static constexpr int kShares = kByKeys ? ceil_div(kTiles * Base::kHeadDim, 128) : 1;
   // Otherwise it takes the columns in as many passes as its scores need room.
   static constexpr int kPasses = kShares == 1 ? kTiles : 1;
   static constexpr int kWarps = Base::kRows / kWarpRows / kTiles * kShares;
-  // Adding to dQ a step late spares a barrier, where shared rows do not need that anyway.
-  static constexpr bool kDefers = kFused && kShares == 1;
+  // Adding to dQ a step late spares a barrier of the whole block, which four sharers need anyway.
+  static constexpr bool kDefers = kFused && kShares <= 2;
   static constexpr int kThreads = kWarps * kWarpThreads;
 
   template <int kTileRows, int kTileColumns>
@@ -45,7 +44,7 @@ struct BackwardConfig : TileConfig<Row> {
     Tile<Base::kColumns, Base::kHeadDim> column_scoring[kStages];
     Tile<Base::kColumns, Base::kValueDim> column_mixing[kStages];
     [[no_unique_address]] Optional<kFused || (kShares > 1), Square[kDefers ? 2 : 1]> d_scores;
-    [[no_unique_address]] Optional<(kShares > 1), Square> weights;
+    [[no_unique_address]] Optional<(kShares > 2), Square> weights;
     // Of columns that are queries, in slot_order().
     alignas(16) float lses[kStages][Base::kColumns];
     alignas(16) float deltas[kStages][Base::kColumns];

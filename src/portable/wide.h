@@ -100,8 +100,9 @@ class WideConsumer {
   ATTENTILE_DEVICE void attend(const DecodeWork& work) {
     const bool has_rows = ptx::any_lane(rows_.first_row() < work.rows.size());
     if (has_rows) start(work);
-    for (int32_t first = work.blocks.begin * Config::kKeys;
-         ptx::any_lane(first < work.blocks.end * Config::kKeys); first += kWideKeys) {
+    const int32_t end = ptx::shuffle(work.blocks.end, 0) * Config::kKeys;
+    for (int32_t first = ptx::shuffle(work.blocks.begin, 0) * Config::kKeys; first < end;
+         first += kWideKeys) {
       const LoadedKeys keys = shared_.keys[rows_.wait()];
       const bool takes_part = has_rows && ptx::any_lane(keys.live != 0);
       if (takes_part) weigh(work, first, keys);

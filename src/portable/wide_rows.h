@@ -114,12 +114,16 @@ class WideRows {
       ring_.dots[warp_][four][lane] = {{sums[0], sums[1], sums[2], sums[3]}};
     }
     sync_rows();
-    scores.clear();
+    // Added in pairs, the four warps' sums have the same bits.
     ATTENTILE_UNROLL
-    for (int i = 0; i < 4 * kWideKeys / 8; ++i) {
-      const tile::FourSlots terms = ring_.dots[(warp_ & ~3) + i / 4][i % 4][lane];
+    for (int four = 0; four < kWideKeys / 8; ++four) {
+      const auto of = [&](int distance) { return ring_.dots[warp_ ^ distance][four][lane]; };
+      const tile::FourSlots others[] = {of(1), of(2), of(3)};
       ATTENTILE_UNROLL
-      for (int j = 0; j < 4; ++j) scores.sums[i % 4 * 4 + j] += terms.at[j];
+      for (int i = 0; i < 4; ++i) {
+        float& sum = scores.sums[4 * four + i];
+        sum = (sum + others[0].at[i]) + (others[1].at[i] + others[2].at[i]);
+      }
     }
   }
 
