@@ -6,6 +6,7 @@ option(ATTENTILE_EMULATOR "Build the GPU emulator and its back end (development 
 option(ATTENTILE_TORCH "Build the PyTorch binding" OFF)
 option(ATTENTILE_TESTS "Build the C++ tests and examples" OFF)
 option(ATTENTILE_SANITIZE "Build host code with AddressSanitizer and UBSan" OFF)
+option(ATTENTILE_RACECHECK "Build slower GPU kernels that compute-sanitizer's racecheck can follow" OFF)
 set(ATTENTILE_ARCHITECTURES native CACHE STRING
     "The GPUs to build for: native, all, or compute capabilities such as 80,90")
 set(ATTENTILE_KERNELS "." CACHE STRING "Build only the GPU kernels whose names match this regex")

@@ -52,4 +52,7 @@ if(ATTENTILE_GPU)
   # CUDA inherits CXX_STANDARD, for which CMake 3.25.1 knows no nvcc flag.
   set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
   string(APPEND CMAKE_CUDA_FLAGS " -std=c++20 --compress-mode=size --expt-relaxed-constexpr")
+  if(ATTENTILE_RACECHECK)
+    string(APPEND CMAKE_CUDA_FLAGS " -DATTENTILE_RACECHECK -lineinfo")
+  endif()
 endif()

@@ -22,10 +22,12 @@ if(90 IN_LIST architectures)
   # Without -real, a generic pass would reject wgmma.
   add_gpu_objects(attentile_hopper 90a ${sources})
   # A spill, a stack frame or a serialised wgmma costs too much speed to let through.
-  target_compile_options(attentile_hopper PRIVATE
-    "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,-Werror>")
-  set_property(TARGET attentile_hopper PROPERTY CUDA_COMPILER_LAUNCHER
-    sh ${PROJECT_SOURCE_DIR}/cmake/refuse_serialised_wgmma.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
+  if(NOT ATTENTILE_RACECHECK)
+    target_compile_options(attentile_hopper PRIVATE
+      "$<$<COMPILE_LANGUAGE:CUDA>:-Xptxas=--warn-on-spills,--warn-on-local-memory-usage,-Werror>")
+    set_property(TARGET attentile_hopper PROPERTY CUDA_COMPILER_LAUNCHER
+      sh ${PROJECT_SOURCE_DIR}/cmake/refuse_serialised_wgmma.sh ${CMAKE_CUDA_COMPILER_LAUNCHER})
+  endif()
   set_property(SOURCE device.cpp APPEND PROPERTY COMPILE_DEFINITIONS ATTENTILE_WITH_HOPPER)
   target_compile_definitions(attentile PRIVATE ATTENTILE_WITH_HOPPER)
 endif()

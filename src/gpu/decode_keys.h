@@ -98,8 +98,7 @@ ATTENTILE_DEVICE void load_run(const DecodeParams& params, Tile& tile, int row,
 // Ends a warp's gathering.
 ATTENTILE_DEVICE void hand_over_copies(ptx::Mbarrier& full) {
   ptx::arrive_after_copies(full);
-  ptx::sync_warp();
-  if (ptx::elect_one()) ptx::mbarrier_arrive(full);
+  ptx::mbarrier_arrive_as_warp(full);
 }
 
 }  // namespace attentile::gpu

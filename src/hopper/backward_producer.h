@@ -193,7 +193,7 @@ class BackwardProducer {
       queries.minus_deltas[tile::slot_order(column)] = -own[i].delta;
     }
     if (lane == 0) queries.head = head;
-    ptx::sync_warp();
+    shared_.column_pipeline.fill_without_loads(at_);
   }
 
   const BackwardParams& params_;

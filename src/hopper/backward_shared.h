@@ -109,7 +109,7 @@ struct BackwardShared {
     constexpr int kLoaderWarps = 2;
     work_pipeline.init(kLoaderWarps);
     row_pipeline.init(Config::kConsumerWarps, kRowLoads);
-    column_pipeline.init(Config::kConsumerWarps, kColumnLoads);
+    column_pipeline.init(Config::kConsumerWarps, kColumnLoads + (Config::kByKeys ? 1 : 0));
     for (ptx::Mbarrier& barrier : d_scores_stored)
       ptx::mbarrier_init(barrier, Config::kConsumerWarps);
     sums_pipeline.init(1, Config::kConsumerWarps);

@@ -40,8 +40,7 @@ class QuerySumsMaker {
   ATTENTILE_DEVICE void share(const Operand& d_scores) {
     d_scores.store(shared_.d_scores[scores_at_.stage()], 16 * warp_);
     ptx::fence_async_proxy();
-    ptx::sync_warp();
-    if (ptx::elect_one()) ptx::mbarrier_arrive(shared_.d_scores_stored[scores_at_.stage()]);
+    ptx::mbarrier_arrive_as_warp(shared_.d_scores_stored[scores_at_.stage()]);
   }
 
   // Also waits for every earlier product.

@@ -103,13 +103,9 @@ class SparseHandOver {
   ATTENTILE_DEVICE void fill(const WideCursor& at, int half, uint32_t partner_bytes = 0) {
     ptx::Mbarrier& full = pipeline_.full(at.half(half));
     ptx::arrive_after_copies(full);
+    if (partner_bytes == 0) return ptx::mbarrier_arrive_as_warp(full);
     ptx::sync_warp();
-    if (!ptx::elect_one()) return;
-    if (partner_bytes == 0) {
-      ptx::mbarrier_arrive(full);
-    } else {
-      ptx::mbarrier_arrive_expecting(full, partner_bytes);
-    }
+    if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(full, partner_bytes);
   }
 
   // Afterwards products may read the half. A loader could not fence what has yet to land.

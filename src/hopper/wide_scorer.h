@@ -77,8 +77,7 @@ class WideScorer {
   }
 
   ATTENTILE_DEVICE void announce_weights() {
-    ptx::sync_warp();
-    if (ptx::elect_one()) ptx::mbarrier_arrive(shared_.weighted[weighted_at_.stage()]);
+    ptx::mbarrier_arrive_as_warp(shared_.weighted[weighted_at_.stage()]);
     weighted_at_.advance();
   }
 

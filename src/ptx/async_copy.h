@@ -19,6 +19,7 @@ ATTENTILE_DEVICE void copy_async(void* shared, uintptr_t global, bool exists) {
 
 // One of the barrier's expected arrivals, made when all of this thread's copies so far have landed.
 ATTENTILE_DEVICE void arrive_after_copies(Mbarrier& barrier) {
+  arrive_with_other_parts(barrier);
   asm volatile(
       "cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(&barrier))
       : "memory");

@@ -12,8 +12,23 @@ struct Mbarrier {
   uint64_t state;
 };
 
+// racecheck orders a lane's accesses only by its own arrivals, and not by those of the lane that
+// stands for its warp. So in a build for it, an arrival has 32 parts, and each lane can make one.
+#ifdef ATTENTILE_RACECHECK
+inline constexpr uint32_t kArrivalParts = 32;
+#else
+inline constexpr uint32_t kArrivalParts = 1;
+#endif
+
+// Comes before an instruction that makes only one part of a thread's arrival.
+ATTENTILE_DEVICE void arrive_with_other_parts([[maybe_unused]] Mbarrier& barrier) {
+  if constexpr (kArrivalParts > 1) {
+    cuda::ptx::mbarrier_arrive_no_complete(&barrier.state, kArrivalParts - 1);
+  }
+}
+
 ATTENTILE_DEVICE void mbarrier_init(Mbarrier& barrier, uint32_t arrivals) {
-  cuda::ptx::mbarrier_init(&barrier.state, arrivals);
+  cuda::ptx::mbarrier_init(&barrier.state, arrivals * kArrivalParts);
 }
 
 // Follows the inits, before the block or cluster syncs.
@@ -24,10 +39,19 @@ ATTENTILE_DEVICE void fence_mbarrier_init() {
 }
 
 ATTENTILE_DEVICE void mbarrier_arrive(Mbarrier& barrier) {
+  arrive_with_other_parts(barrier);
   cuda::ptx::mbarrier_arrive(&barrier.state);
 }
 
+// The whole warp makes `arrivals` together, which publish what any of its lanes has done.
+ATTENTILE_DEVICE void mbarrier_arrive_as_warp(Mbarrier& barrier, int arrivals = 1) {
+  sync_warp();
+  if (kArrivalParts == 1 && !elect_one()) return;
+  for (int arrival = 0; arrival < arrivals; ++arrival) cuda::ptx::mbarrier_arrive(&barrier.state);
+}
+
 ATTENTILE_DEVICE void mbarrier_arrive_expecting(Mbarrier& barrier, uint32_t bytes) {
+  arrive_with_other_parts(barrier);
   cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                        cuda::ptx::space_shared, &barrier.state, bytes);
 }
@@ -36,8 +60,8 @@ ATTENTILE_DEVICE void mbarrier_arrive_expecting(Mbarrier& barrier, uint32_t byte
 ATTENTILE_DEVICE void mbarrier_arrive_remote(Mbarrier& barrier, int rank) {
   asm volatile(
       "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %0, %1;"
-      "  mbarrier.arrive.shared::cluster.b64 _, [remote]; }" ::"r"(shared_address(&barrier)),
-      "r"(rank)
+      "  mbarrier.arrive.shared::cluster.b64 _, [remote], %2; }" ::"r"(shared_address(&barrier)),
+      "r"(rank), "n"(kArrivalParts)
       : "memory");
 }
 

@@ -51,24 +51,19 @@ class Pipeline {
 
   // The writer's whole warp hands over a stage that no load is bound for.
   ATTENTILE_DEVICE void fill_without_loads(Cursor<kStages> at, int loads = 1) {
-    ptx::sync_warp();
-    if (!ptx::elect_one()) return;
-    for (int load = 0; load < loads; ++load) ptx::mbarrier_arrive(full(at));
+    ptx::mbarrier_arrive_as_warp(full(at), loads);
   }
 
   ATTENTILE_DEVICE void wait_full(Cursor<kStages> at) { ptx::mbarrier_wait(full(at), at.parity()); }
 
   ATTENTILE_DEVICE void release(Cursor<kStages> at) {
-    ptx::sync_warp();
-    if (ptx::elect_one()) ptx::mbarrier_arrive(empty_[at.stage()]);
+    ptx::mbarrier_arrive_as_warp(empty_[at.stage()]);
   }
 
   // For a pair of blocks that each fill a part of both rings.
   ATTENTILE_DEVICE void release_in_pair(Cursor<kStages> at) {
-    ptx::sync_warp();
-    if (!ptx::elect_one()) return;
-    ptx::mbarrier_arrive(empty_[at.stage()]);
-    ptx::mbarrier_arrive_remote(empty_[at.stage()], ptx::rank_in_cluster() ^ 1);
+    release(at);
+    if (ptx::elect_one()) ptx::mbarrier_arrive_remote(empty_[at.stage()], ptx::rank_in_cluster() ^ 1);
   }
 
  private:

@@ -44,6 +44,32 @@ TEST_F(Mbarrier, PhasesAlternateRoundARing) {
             tabulate(64 * kRounds, [](int i) { return 100 + i / 64; }));
 }
 
+struct Posted {
+  ptx::Mbarrier full;
+  int values[32];
+};
+
+// With one arrival too few this would hang, and with one for each lane the barrier would overflow.
+ATTENTILE_KERNEL(64) void publish_as_warp(int* out) {
+  auto& posted = ptx::shared_storage<Posted>();
+  const int thread = ptx::thread_index();
+  if (thread == 0) ptx::mbarrier_init(posted.full, 3);
+  ptx::sync_block();
+  if (thread >= 32) {
+    ptx::mbarrier_arrive_as_warp(posted.full, 2);
+    posted.values[thread - 32] = thread;
+    ptx::mbarrier_arrive_as_warp(posted.full);
+  } else {
+    ptx::mbarrier_wait(posted.full, 0);
+    out[thread] = posted.values[thread];
+  }
+}
+
+TEST_F(Mbarrier, TakesOneArrivalForAWarp) {
+  EXPECT_EQ(output_of<publish_as_warp>({1, 64, sizeof(Posted)}, 32),
+            tabulate(32, [](int i) { return 32 + i; }));
+}
+
 // Each block waits for the arrivals of the other, which are as many as that one's rank plus one:
 // an arrival that stayed at home would hang.
 ATTENTILE_KERNEL(32) void arrive_on_the_other_block(int* out) {
