@@ -138,12 +138,13 @@ function(attentile_common_sources result extension)
   add_kernel_files(
     gpu/backward_rows gpu/fp8_channels gpu/fp8_images gpu/line_schedule gpu/mask_summary
     gpu/mask_tiles gpu/merge_parts gpu/nsa_backward gpu/nsa_select gpu/optional_gradients
-    gpu/schedule gpu/sparse_backward gpu/sparse_merge gpu/topk gpu/wide_backward
+    gpu/schedule gpu/short_decode gpu/sparse_backward gpu/sparse_merge gpu/topk gpu/wide_backward
     portable/append portable/compress portable/compress_backward portable/convert
     portable/indexer_loss portable/merge portable/pooling portable/prepare_query
     portable/write_cache)
-  foreach(host attention_plan backward_plan decode_plan device forward_plan fp8_plan indexer_plan
-               nsa_plan plan_parts sparse_backward_plan sparse_plan tile_choice widened_plan)
+  foreach(host attention_plan backward_plan decode_call decode_plan device forward_plan fp8_plan
+               indexer_plan nsa_plan plan_parts short_decode_plan sparse_backward_plan sparse_plan
+               tile_choice widened_plan)
     list(APPEND units ${source}/gpu/${host}.cpp)
   endforeach()
   set(${result} ${units} PARENT_SCOPE)

@@ -1,12 +1,14 @@
 // Shares a forward problem's sequences among the forward, decode and 8-bit kernels.
 #include <cstdlib>
 #include <memory>
+#include <optional>
 #include <string>
 
 #include "gpu/decode_plan.h"
 #include "gpu/forward_plan.h"
 #include "gpu/plan_parts.h"
 #include "gpu/planners.h"
+#include "gpu/short_decode.h"
 #include "gpu/widened_plan.h"
 
 namespace attentile::gpu {
@@ -75,6 +77,8 @@ class SharedOutPlan final : public AttentionPlan {
       problem.method.repair_tau = -1;
       return plan_fp8_attention(problem, fp8_);
     }
+    short_decode_ = ShortDecodePlan::find(problem_, device_);
+    if (short_decode_) return {};
     int32_t decoded = decoded_queries(problem_, device_.multiprocessors);
     const bool has_longer = decoded == 0 || problem_.max_seqlen_q > decoded;
     if (has_longer) {
@@ -86,6 +90,7 @@ class SharedOutPlan final : public AttentionPlan {
 
   size_t workspace_bytes() const override {
     if (fp8_) return fp8_->workspace_bytes();
+    if (short_decode_) return short_decode_->workspace_bytes();
     // The two run one after the other, so they share it.
     return greater(forward_ ? forward_->workspace_bytes() : 0,
                    decode_ ? decode_->workspace_bytes() : 0);
@@ -93,6 +98,7 @@ class SharedOutPlan final : public AttentionPlan {
 
   std::string describe() const override {
     if (fp8_) return fp8_->describe();
+    if (short_decode_) return describe_backend(problem_.backend) + " " + short_decode_->describe();
     if (!forward_) return describe_backend(problem_.backend) + " " + decode_->describe();
     return forward_->describe() + (decode_ ? "; for few queries, " + decode_->describe() : "");
   }
@@ -100,6 +106,7 @@ class SharedOutPlan final : public AttentionPlan {
   Status run(const AttentionTensors& tensors, void* workspace,
              const Stream& stream) const override {
     if (fp8_) return fp8_->run(tensors, workspace, stream);
+    if (short_decode_) return short_decode_->run(tensors, workspace, stream);
     if (forward_) ATTENTILE_TRY(forward_->run(tensors, workspace, stream));
     return decode_ ? decode_->run(tensors, workspace, stream) : Status();
   }
@@ -120,7 +127,9 @@ class SharedOutPlan final : public AttentionPlan {
   ptx::DeviceInfo device_;
   std::unique_ptr<ForwardPlan> forward_;
   std::unique_ptr<DecodePlan> decode_;
-  std::unique_ptr<Fp8Plan> fp8_;  // in place of both
+  // Each of these takes the place of both.
+  std::optional<ShortDecodePlan> short_decode_;
+  std::unique_ptr<Fp8Plan> fp8_;
 };
 
 }  // namespace

@@ -30,6 +30,9 @@ struct BackwardShape {
   int row_stages;
   int column_stages;
   Makes makes;
+
+  // On Hopper; see hopper/row_statistics.h.
+  constexpr bool finds_statistics() const { return makes == Makes::kQueries && !tile.general; }
 };
 
 // A side's two tensors: (Q, dO) or (K, V).
@@ -47,7 +50,8 @@ struct SideInputs {
 struct BackwardParams {
   SideMaps rows;
   SideMaps columns;
-  RowOutput d_scoring;  // dQ or dK
+  ptx::TensorMap out_map;  // like the rows', for a kernel that finds their statistics
+  RowOutput d_scoring;     // dQ or dK
   RowOutput d_values;
   BackwardRows queries;
   int32_t group;  // query heads to a work's head, where the rows are keys
@@ -60,6 +64,9 @@ struct BackwardParams {
   MaskTiles mask_tiles;
   SideInputs query_inputs;
   SideInputs key_inputs;
+  attentile_output out;
+  attentile_output lse;
+  attentile_input d_lse;
 };
 
 struct BackwardKernel {

@@ -5,8 +5,8 @@
 // FP32 sums in memory. That pays only where a query sees enough keys to outweigh clearing and
 // converting the sums. Head sizes over 256 have a plain kernel of their own.
 //
-// Compressed keys are too few to fill the card with tiles. So each part of a GQA group gets a dK
-// and a dV of its own, as if it had its own key head, and those are added up afterwards.
+// Where the keys are too few to fill the card with tiles, each part of a GQA group gets a dK and a
+// dV of its own, as if it had its own key head, and those are added up afterwards.
 #include <cinttypes>
 #include <memory>
 #include <string>
@@ -42,15 +42,26 @@ Status check_layouts(const AttentionTensors& tensors, const AttentionGradients& 
   return check_layout("d_v", gradients.d_v);
 }
 
+// How many tiles of keys it takes to keep a multiprocessor busy; 0 where parts do not pay.
+double wanted_waves(const AttentionProblem& problem) {
+  constexpr int64_t kFewRows = 1024;  // take less time than adding parts up
+  if (has_compressed_keys(problem)) return 6;
+  if (has_custom_mask(problem) ||
+      problem.max_seqlen_q * (problem.q_heads / problem.k_heads) < kFewRows) {
+    return 0;
+  }
+  return problem.causal != 0 && problem.window_left < 0 ? 1.5 : 0.75;
+}
+
 int32_t choose_parts(const AttentionProblem& problem, int multiprocessors) {
   constexpr int64_t kTileKeys = 128;
-  constexpr int64_t kWaves = 6;
   const int64_t group = problem.q_heads / problem.k_heads;
-  if (!has_compressed_keys(problem) || problem.k_tokens == 0) return 1;
   const int64_t tiles = problem.k_heads * (packed_k(problem) ? 1 : problem.batch) *
                         ceil_div(problem.k_tokens, kTileKeys);
+  if (tiles == 0) return 1;
+  const auto wanted = static_cast<int64_t>(wanted_waves(problem) * multiprocessors);
   int32_t parts = 1;
-  while (parts < group && (group % parts != 0 || tiles * parts < kWaves * multiprocessors)) ++parts;
+  while (parts < group && (group % parts != 0 || tiles * parts < wanted)) ++parts;
   return parts;
 }
 
@@ -152,9 +163,16 @@ class TiledBackwardPlan final : public BackwardPlan {
     const int32_t value_dim = narrow(problem_.value_dim);
     params.query_inputs = {{tensors.q, head_dim}, {gradients.d_out, value_dim}};
     params.key_inputs = {{tensors.k, head_dim}, {tensors.v, value_dim}};
+    params.out = tensors.out;
+    params.lse = tensors.lse;
+    params.d_lse = gradients.d_lse;
 
     const ptx::Launch launch = base_launch(problem_, multiprocessors_, stream);
-    ATTENTILE_TRY(launch_row_statistics(launch, call));
+    // The sinks' gradient also reads the statistics of unused rows, which no tile has.
+    if (!finds_statistics(passes_[0]) ||
+        (gradients.d_sinks != nullptr && has_query_lengths(problem_))) {
+      ATTENTILE_TRY(launch_row_statistics(launch, call));
+    }
     ATTENTILE_TRY(summary_.prepare(launch, problem_, tensors, workspace, params.mask_summary));
     for (const Pass& pass : passes_) ATTENTILE_TRY(run_pass(pass, launch, call, workspace, params));
     if (is_fused()) ATTENTILE_TRY(launch_d_q_from_sums(launch, call));
@@ -175,6 +193,10 @@ class TiledBackwardPlan final : public BackwardPlan {
   };
 
   bool is_fused() const { return rows_.sum_columns > 0; }
+
+  bool finds_statistics(const Pass& pass) const {
+    return is_hopper(problem_.backend) && pass.kernel->shape.finds_statistics();
+  }
 
   int64_t key_slabs() const { return packed_k(problem_) ? 1 : problem_.batch; }
 
@@ -230,6 +252,12 @@ class TiledBackwardPlan final : public BackwardPlan {
     ATTENTILE_TRY(
         map_side(call, row_axis(makes), rows.heads.value(), rows.tokens.value(), params.rows));
     ATTENTILE_TRY(map_side(call, column_axis, 1, columns, params.columns));
+    if (finds_statistics(pass)) {
+      const attentile_output& out = call.tensors.out;
+      const TensorMapper mapper(problem_, RowAxis::kQueries, rows.heads.value(),
+                                rows.tokens.value(), call.tensors.k.data);
+      ATTENTILE_TRY(mapper.map({out.data, out.strides}, problem_.value_dim, params.out_map));
+    }
     launch.blocks = pass.schedule.blocks();
     return pass.kernel->launch(launch, params);
   }

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "gpu/backward_support.h"
+#include "gpu/weights.h"
 #include "ptx/driver.h"
 #include "ptx/global.h"
 #include "ptx/math.h"
@@ -83,17 +84,6 @@ struct RowParams {
   float scale;
 };
 
-template <class Element>
-ATTENTILE_DEVICE float dot(const tile::Chunk& a, const tile::Chunk& b) {
-  const auto element = [](const tile::Chunk& chunk, int i) {
-    return ptx::to_float(Element{static_cast<uint16_t>(chunk.words[i / 2] >> (16 * (i % 2)))});
-  };
-  float sum = 0;
-  ATTENTILE_UNROLL
-  for (int i = 0; i < kChunkElements; ++i) sum = ptx::fma(element(a, i), element(b, i), sum);
-  return sum;
-}
-
 // d_out·out, of the lane's row whose number is the lane's chunk.
 template <class Element>
 ATTENTILE_DEVICE float output_product(const RowParams& params, Patch patch) {
@@ -155,8 +145,7 @@ void write_row_statistics(const ATTENTILE_GRID_CONSTANT RowParams params) {
     const float d_lse = params.d_lse.data != nullptr ? load(params.d_lse) : 0.0F;
     const float delta = output_product<Element>(params, patch) - d_lse;
     if (patches.lane_chunk() < kLaneRows && token < patches.tokens) {
-      params.rows.statistics[patches.workspace_row(token, patch.head)] =
-          lse == -kInfinity ? RowStatistics{kInfinity, 0} : RowStatistics{lse, delta};
+      params.rows.statistics[patches.workspace_row(token, patch.head)] = row_statistics(lse, delta);
     }
     if (params.rows.d_q_sums != nullptr) clear_sums(params, patch);
   });

@@ -40,7 +40,7 @@ class DecodeConsumer {
           attend(work, warp_row, block * Config::kKeys, step * Config::kStepKeys);
         }
         if (block + 1 == work.blocks.end) {
-          set_out_sums(work.rows.size() - warp_row);
+          share_sums(work.rows.size() - warp_row);
           join_warps(work, key_warps);
           if constexpr (Config::kHopper) ptx::fence_async_proxy();
         }
@@ -108,29 +108,14 @@ class DecodeConsumer {
     tile::warp_a_b<Config::kFp8>(output_, weights, tiles[1], key);
   }
 
-  // Rows differ in where their columns lie, so that they use different banks.
-  ATTENTILE_DEVICE FourColumns& output_at(int warp, int row, int column) const {
-    return shared_.stages[at_.stage()].outputs[warp][row][column / 4 ^ row % 4 * 2];
+  ATTENTILE_DEVICE auto& outputs_of(int warp) const {
+    return shared_.stages[at_.stage()].outputs[warp];
   }
 
-  ATTENTILE_DEVICE void set_out_sums(int rows) {
+  ATTENTILE_DEVICE void share_sums(int rows) {
     ptx::named_barrier_sync(1, kConsumerThreads);
-    ATTENTILE_UNROLL
-    for (int row = 0; row < tile::kThreadRows; ++row) {
-      const int index = ptx::lane_index() / 4 + 8 * row;
-      const RowSums sums = row_sums(params_, softmax_, row);
-      if (index >= rows) continue;
-      shared_.sums[warp_][index] = sums;
-      ATTENTILE_UNROLL
-      for (int pair = 0; pair < Config::kWidth / 8; ++pair) {
-        const int column = pair / 2 * 16 + tile::paired_column<Config::kFp8>(pair % 2);
-        const auto value = [&](int next) {
-          return output_.at(row, pair / 2 * 4 + tile::paired_slot<Config::kFp8>(pair % 2, next));
-        };
-        reinterpret_cast<TwoColumns&>(output_at(warp_, index, column).at[column % 4]) = {
-            {value(0), value(1)}};
-      }
-    }
+    set_out_sums<Config::kFp8>(params_, softmax_, output_, rows, shared_.sums[warp_],
+                               outputs_of(warp_));
     ptx::named_barrier_sync(1, kConsumerThreads);
   }
 
@@ -146,14 +131,12 @@ class DecodeConsumer {
       const PartSums sums = join_some<Config::kWarps>(key_warps, [&](int index) {
         const int own = row % tile::kWarpRows;
         return PartSums{shared_.sums[first_warp + index][own],
-                        output_at(first_warp + index, own, column)};
+                        outputs_of(first_warp + index).at(own, column)};
       });
       if (work.part_row < 0) {
         write_output<Element>(results, work, params_.splitting.row(work, row), column, sums);
       } else {
-        if (column == 0) results.part_sums[work.part_row + row] = sums.sums;
-        reinterpret_cast<FourColumns&>(part_values(results, work.part_row + row)[column]) =
-            sums.values;
+        leave_part(results, work.part_row + row, column, sums);
       }
     }
   }

@@ -54,42 +54,22 @@ FixedParts choose_fixed_parts(const AttentionProblem& problem, int64_t most_bloc
   return fixed;
 }
 
-RowSource row_source(const attentile_input& tensor, int64_t first_column, int64_t columns,
-                     int64_t element_bytes) {
-  if (columns <= 0 || tensor.data == nullptr) return {};
-  const Strides& strides = tensor.strides;
-  return {
-      static_cast<const std::byte*>(tensor.data) + first_column * element_bytes,
-      {strides.batch * element_bytes, strides.token * element_bytes, strides.head * element_bytes},
-      narrow(columns * element_bytes)};
-}
-
-bool are_same_rows(const RowSource& keys, const RowSource& values) {
-  return keys.data == values.data && keys.strides.batch == values.strides.batch &&
-         keys.strides.token == values.strides.token && keys.strides.head == values.strides.head &&
-         keys.row_bytes >= values.row_bytes;
-}
-
 }  // namespace
 
 DecodePlan::DecodePlan(const AttentionProblem& problem, const DecodeKernel& kernel,
                        int multiprocessors, int32_t most_queries)
-    : problem_(problem), kernel_(kernel), multiprocessors_(multiprocessors), splitting_{} {
+    : problem_(problem),
+      kernel_(kernel),
+      multiprocessors_(multiprocessors),
+      splitting_(make_units(problem, kernel.shape.rows, most_queries)) {
   const int64_t batch = greater<int64_t>(problem.batch, 1);
-  const int64_t group = greater<int64_t>(problem.q_heads / problem.k_heads, 1);
   const int64_t most_blocks =
       greater<int64_t>(ceil_div<int64_t>(problem.max_seqlen_k, kernel.shape.keys), 1);
-  splitting_.group = Divisor(narrow(group));
-  splitting_.k_heads = Divisor(narrow(problem.k_heads));
-  splitting_.tile_rows = Divisor(kernel.shape.rows);
   splitting_.block_keys = Divisor(kernel.shape.keys);
-  splitting_.batch = narrow(problem.batch);
-  splitting_.most_queries = narrow(lesser<int64_t>(most_queries, problem.max_seqlen_q));
   splitting_.least_width = 1;
   splitting_.most_width = narrow(kTokenLimit / greater<int64_t>(batch, kSelfScheduledBatch));
   splitting_.fixed = choose_fixed_parts(problem, most_blocks);
   splitting_.short_pass = batch > kSelfScheduledBatch ? 8 : 0;
-  splitting_.band = Band(problem);
 
   const auto units_of = [&](int64_t queries) {
     return splitting_.units(
@@ -185,31 +165,6 @@ std::string DecodePlan::describe() const {
          " splits=" + splits + (cluster_parts_ > 1 ? ",in_clusters" : "");
 }
 
-Splitting DecodePlan::splitting_for(const AttentionTensors& tensors) const {
-  Splitting splitting = splitting_;
-  splitting.queries = query_lengths(problem_, tensors);
-  splitting.keys = key_lengths(problem_, tensors);
-  return splitting;
-}
-
-void DecodePlan::set_sources(const AttentionTensors& tensors, DecodeParams& params) const {
-  const int64_t cache_bytes = element_bytes(problem_.kv_dtype);
-  params.v = row_source(tensors.v, 0, problem_.value_dim, cache_bytes);
-  int64_t main_columns = 0;  // of q and k
-  if (has_latent_queries(problem_)) {
-    params.q = row_source(tensors.q_latent, 0, problem_.value_dim, 2);
-    params.k = params.v;
-  } else {
-    main_columns = lesser<int64_t>(problem_.head_dim, kernel_.shape.width);
-    params.q = row_source(tensors.q, 0, main_columns, 2);
-    params.k = row_source(tensors.k, 0, main_columns, cache_bytes);
-  }
-  params.q_extra = row_source(tensors.q, main_columns, problem_.head_dim - main_columns, 2);
-  params.k_extra =
-      row_source(tensors.k, main_columns, problem_.head_dim - main_columns, cache_bytes);
-  params.values_are_keys = is_wide(problem_) && are_same_rows(params.k, params.v);
-}
-
 Status DecodePlan::map_sources(DecodeParams& params) const {
   if (!is_hopper(problem_.backend)) return {};
   const bool paged = is_paged(problem_);
@@ -249,7 +204,7 @@ Status DecodePlan::make_schedule(const AttentionTensors& tensors, int32_t* sched
   ptx::DeviceScope scope;
   ATTENTILE_TRY(scope.enter(problem_.device));
   return launch_line_schedule(base_launch(problem_, multiprocessors_, stream),
-                              splitting_for(tensors), schedule);
+                              with_lengths(splitting_, problem_, tensors), schedule);
 }
 
 Status DecodePlan::run(const AttentionTensors& tensors, void* workspace,
@@ -260,31 +215,13 @@ Status DecodePlan::run(const AttentionTensors& tensors, void* workspace,
   ATTENTILE_TRY(scope.enter(problem_.device));
   ptx::Launch launch = base_launch(problem_, multiprocessors_, stream);
 
-  DecodeParams params{};
-  params.splitting = splitting_for(tensors);
+  DecodeParams params = make_decode_params(problem_, tensors, splitting_, kernel_.shape.width);
+  ATTENTILE_TRY(map_sources(params));
   if (cuts_at_shares()) params.cut_units = part_of<CutUnit>(workspace, cut_units_offset_);
   params.part_rows = part_rows_;
-  params.error_flag = tensors.error_flag;
-  params.pages = make_page_table(problem_, tensors);
-  set_sources(tensors, params);
-  ATTENTILE_TRY(map_sources(params));
-  params.has_score_terms =
-      problem_.mask_dtype != ATTENTILE_DTYPE_NONE ||
-      has_input(problem_, ATTENTILE_INPUT_ALIBI_SLOPES | ATTENTILE_INPUT_KEY_BIAS);
   params.cluster_parts = cluster_parts_;
-  params.scales_scores = needs_general_kernel(problem_) || has_fp8_cache(problem_);
-  params.softmax_scale = SoftmaxScale::of(params.scales_scores ? 1 : problem_.scale);
-  params.k_scale = tensors.k_scale;
-  params.tree = {tensors.tree_mask};
-  params.score = make_score(problem_, tensors);
-  params.results = {.out = tensors.out,
-                    .lse = tensors.lse,
-                    .value_dim = narrow(problem_.value_dim),
-                    .row_fours = Divisor(narrow(problem_.value_dim / 4)),
-                    .v_scale = tensors.v_scale,
-                    .sinks = tensors.sinks,
-                    .part_sums = part_of<RowSums>(workspace, sums_offset_),
-                    .part_values = part_of<float>(workspace, values_offset_)};
+  params.results.part_sums = part_of<RowSums>(workspace, sums_offset_);
+  params.results.part_values = part_of<float>(workspace, values_offset_);
   if (problem_.batch > kSelfScheduledBatch) {
     params.schedule = tensors.schedule;
     if (params.schedule == nullptr) {

@@ -9,17 +9,11 @@
 #include "core/problem.h"
 #include "core/splitting.h"
 #include "core/status.h"
+#include "gpu/decode_call.h"
 #include "gpu/decode_params.h"
 #include "gpu/plan_parts.h"
 
 namespace attentile::gpu {
-
-inline constexpr int64_t kMostNarrowWidth = 256;
-
-inline bool is_wide(const AttentionProblem& problem) {
-  return has_latent_queries(problem) ||
-         greater(problem.head_dim, problem.value_dim) > kMostNarrowWidth;
-}
 
 class DecodePlan {
  public:
@@ -37,8 +31,6 @@ class DecodePlan {
  private:
   void use_clusters_if_they_fit(int64_t most_blocks);
   void plan_parts(int64_t most_blocks);
-  Splitting splitting_for(const AttentionTensors& tensors) const;
-  void set_sources(const AttentionTensors& tensors, DecodeParams& params) const;
   Status map_sources(DecodeParams& params) const;
   int32_t blocks() const { return splitting_.team.value() * splitting_.teams.value(); }
   bool cuts_at_shares() const { return splitting_.fixed.most == 0; }

@@ -70,6 +70,12 @@ ATTENTILE_DEVICE float* part_values(const DecodeResults& results, int32_t part_r
   return results.part_values + int64_t{part_row} * results.value_dim;
 }
 
+ATTENTILE_DEVICE void leave_part(const DecodeResults& results, int32_t part_row, int32_t column,
+                                 const PartSums& part) {
+  if (column == 0) results.part_sums[part_row] = part.sums;
+  reinterpret_cast<FourColumns&>(part_values(results, part_row)[column]) = part.values;
+}
+
 // Gives the factor that turns a whole row's weighted sums into its output.
 ATTENTILE_DEVICE float finish_output_row(const DecodeResults& results, const Unit& unit,
                                          RowIndex at, RowSums sums, bool writes_lse) {

@@ -38,6 +38,32 @@ ATTENTILE_DEVICE uint32_t visible_bits(const DecodeParams& params, const Sequenc
   return bits;
 }
 
+// Of up to 32 keys, those that are live and that each of the thread's rows sees.
+class ShownKeys {
+ public:
+  ShownKeys() = default;
+
+  ATTENTILE_DEVICE ShownKeys(const DecodeParams& params, const Unit& unit, int warp_row,
+                             int32_t first_key, uint32_t live) {
+    ATTENTILE_UNROLL
+    for (int row = 0; row < tile::kThreadRows; ++row) {
+      const RowIndex at = params.splitting.row(unit, warp_row + ptx::lane_index() / 4 + 8 * row);
+      const uint32_t visible = visible_bits(params, unit.sequence, at.token, first_key);
+      bits_[row] = (live & visible) >> tile::first_column();
+    }
+  }
+
+  template <int kKeys>
+  ATTENTILE_DEVICE void hide_others(tile::Accumulator<kKeys>& scores) const {
+    scores.for_each([&](float& logit, int row, int slot) {
+      if ((bits_[row] >> tile::slot_offset(slot) & 1U) == 0) logit = -kInfinity;
+    });
+  }
+
+ private:
+  uint32_t bits_[tile::kThreadRows]{};
+};
+
 // All that keys need if their loader calls them plain.
 template <int kKeys>
 ATTENTILE_DEVICE void scale_plain_scores(tile::Accumulator<kKeys>& scores,
@@ -60,7 +86,7 @@ class DecodeScores {
                                const uint32_t& live) const {
     transform(scores, k_scale);
     ptx::sync_warp();  // or the compiler keeps the work in registers throughout
-    hide(scores, live);
+    ShownKeys(params_, work_, warp_row_, first_key_, live).hide_others(scores);
   }
 
  private:
@@ -83,18 +109,6 @@ class DecodeScores {
 
   ATTENTILE_DEVICE RowIndex row(int index) const {
     return params_.splitting.row(work_, warp_row_ + ptx::lane_index() / 4 + 8 * index);
-  }
-
-  ATTENTILE_DEVICE void hide(tile::Accumulator<kKeys>& scores, uint32_t live) const {
-    uint32_t shown[tile::kThreadRows];
-    ATTENTILE_UNROLL
-    for (int index = 0; index < tile::kThreadRows; ++index) {
-      const uint32_t visible = visible_bits(params_, work_.sequence, row(index).token, first_key_);
-      shown[index] = (live & visible) >> tile::first_column();
-    }
-    scores.for_each([&](float& logit, int index, int slot) {
-      if ((shown[index] >> tile::slot_offset(slot) & 1U) == 0) logit = -kInfinity;
-    });
   }
 
   const DecodeParams& params_;

@@ -7,6 +7,7 @@
 #include "gpu/decode_params.h"
 #include "gpu/decode_results.h"
 #include "gpu/shape_types.h"
+#include "gpu/warp_outputs.h"
 #include "gpu/work_ring.h"
 #include "tile/pipeline.h"
 #include "tile/shared.h"
@@ -41,7 +42,7 @@ struct DecodeShared {
 
   union Stage {
     Tile tiles[2];  // K and V
-    FourColumns outputs[Config::kWarps][tile::kWarpRows][Config::kWidth / 4];
+    WarpOutputs<Config::kWidth> outputs[Config::kWarps];
   };
 
   Stage stages[Config::kStages];

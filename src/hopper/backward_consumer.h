@@ -14,6 +14,7 @@
 #include "gpu/general_scores.h"
 #include "hopper/backward_shared.h"
 #include "hopper/query_sums.h"
+#include "hopper/row_statistics.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
 #include "tile/masking.h"
@@ -81,14 +82,38 @@ class BackwardConsumer {
   }
 
   ATTENTILE_DEVICE void start_work() {
+    if constexpr (Config::kHoldsPanel) {
+      held_.load(shared_.row_mixing[row_at_.stage()].template columns<tile::kPanelColumns>(0),
+                 first_row() + tile::thread_row(0) / 16 * 16);
+    }
+    if constexpr (Config::kFindsStatistics) find_statistics();
     if constexpr (Config::kMakesScoring) d_scoring_.clear();
     if constexpr (Config::kMakesValues) d_values_.clear();
-    if constexpr (!Config::kByKeys) {
+    if constexpr (!Config::kByKeys && !Config::kFindsStatistics) {
       ATTENTILE_UNROLL
       for (int row = 0; row < kThreadRows; ++row) {
-        const RowIndex at = readable_row(tile::thread_row(row));
-        own_[row] = params_.queries.statistics[offset_of(
-            params_.queries.strides, work().sequence.q_slab, at.token, at.head)];
+        own_[row] = statistics_of(readable_row(tile::thread_row(row)));
+      }
+    }
+  }
+
+  ATTENTILE_DEVICE RowStatistics& statistics_of(RowIndex at) const {
+    const BackwardRows& rows = params_.queries;
+    return rows.statistics[offset_of(rows.strides, work().sequence.q_slab, at.token, at.head)];
+  }
+
+  ATTENTILE_DEVICE void find_statistics() {
+    const auto request = [&](int row) -> RowResults<Element, Config::kValueDim> {
+      return {params_, work().sequence.q_slab, readable_row(tile::thread_row(row))};
+    };
+    const RowResults<Element, Config::kValueDim> results[] = {request(0), request(1)};
+    ATTENTILE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row) {
+      const int index = tile::thread_row(row);
+      own_[row] = results[row].statistics(shared_.row_mixing[row_at_.stage()], first_row() + index);
+      const RowIndex at = row_at(index);
+      if (tile::lane_in_quad() == 0 && Range{0, work().tokens.end}.contains(at.token)) {
+        statistics_of(at) = own_[row];
       }
     }
   }
@@ -117,7 +142,9 @@ class BackwardConsumer {
     ptx::wgmma_fence();
     if constexpr (!kReceivesWeights)
       tile::start_a_bt(weights, row_operand(shared_.row_scoring), scoring);
-    if constexpr (Config::kMakesScoring) {
+    if constexpr (Config::kHoldsPanel) {
+      tile::start_a_bt(d_scores, held_, row_operand(shared_.row_mixing), mixing, kFetchesEarly);
+    } else if constexpr (Config::kMakesScoring) {
       tile::start_a_bt(d_scores, row_operand(shared_.row_mixing), mixing, kFetchesEarly);
     }
     if constexpr (Config::kGeneral) {
@@ -360,6 +387,7 @@ class BackwardConsumer {
   tile::Cursor<Config::kRowStages> row_at_;
   tile::Cursor<Config::kColumnStages> at_;
   Block block_;
+  tile::Operand<Element, tile::kPanelColumns> held_;
   RowStatistics own_[kThreadRows];  // where the rows are queries
   tile::Accumulator<Config::kHeadDim> d_scoring_;
   tile::Accumulator<Config::kValueDim> d_values_;

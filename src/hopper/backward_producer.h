@@ -9,6 +9,8 @@
 #include "gpu/custom_blocks.h"
 #include "gpu/work_queue.h"
 #include "hopper/backward_shared.h"
+#include "hopper/row_statistics.h"
+#include "ptx/async_copy.h"
 #include "ptx/mbarrier.h"
 #include "ptx/thread.h"
 #include "ptx/tma.h"
@@ -48,6 +50,7 @@ class BackwardProducer {
           shared_.row_mixing[0].prefetch(params_.rows.mixing, head, token, slab);
         }
       }
+      if (Config::kFindsStatistics && exists) prefetch_results(work);
       shared_.row_pipeline.wait_empty(at);
       if (!exists) return shared_.row_pipeline.fill_without_loads(at, Shared::kRowLoads);
       if (ptx::elect_one()) {
@@ -102,6 +105,22 @@ class BackwardProducer {
 
   ATTENTILE_DEVICE bool is_custom() const {
     return follows_custom_mask<Config>(params_.mask_tiles);
+  }
+
+  ATTENTILE_DEVICE void prefetch_results(const Work& work) const {
+    const int32_t slab = work.sequence.q_slab;
+    if (ptx::elect_one()) {
+      tile::SharedTile<typename Config::Element, Config::kRows, Config::kValueDim>::prefetch(
+          params_.out_map, work.head, work.tokens.begin, slab);
+    }
+    // A head's LSEs are usually neighbours, so each lane's line holds many rows'.
+    const RowTiling& tiling = params_.schedule.tiling.rows;
+    const int lane = ptx::lane_index();
+    const int32_t token =
+        work.tokens.begin + lane * tiling.tokens.value() / (tile::kWarpThreads - 1);
+    const RowIndex at{clamped(token, 0, work.tokens.end - 1),
+                      work.head + tiling.heads.remainder(lane)};
+    ptx::prefetch_to_l2(row_in<float>(params_.lse, slab, at));
   }
 
   ATTENTILE_DEVICE void load_seen_blocks(const Work& work, int32_t count) {

@@ -27,6 +27,7 @@ struct BackwardConfig : TileConfig<Row> {
   static constexpr bool kByKeys = kMakes != Makes::kQueries;
   static constexpr bool kMakesScoring = kMakes != Makes::kValues;  // dQ or dK, and so needs dS
   static constexpr bool kMakesValues = kByKeys && kMakes != Makes::kKeys;
+  static constexpr bool kFindsStatistics = Row::kShape.finds_statistics();
   static constexpr bool kFused = kMakes == Makes::kAll;
 
   // Where one warpgroup has no room for both dK and dV, two share 64 keys: see SplitHalf.
@@ -38,6 +39,10 @@ struct BackwardConfig : TileConfig<Row> {
       kMakesScoring ? kTile.columns + (kTile.head_dim + (kMakesValues ? kTile.value_dim : 0)) / 2
                     : (kTile.columns + kTile.value_dim) / 2;
   static constexpr int kSpareRegisters = TileConfig<Row>::kConsumerRegisters - kAccumulators;
+
+  // The first 64 channels of the rows' V or dO stay in registers, to spare shared memory's
+  // bandwidth.
+  static constexpr bool kHoldsPanel = kFused && kTile.head_dim == 128 && !kTile.custom;
 };
 
 // One consumer of a split kernel. The first makes P and dV, and passes P on; the second makes dK.

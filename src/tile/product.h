@@ -35,6 +35,23 @@ ATTENTILE_DEVICE void start_a_bt(Accumulator<kColumns>& result, const Operand<El
   ptx::wgmma_commit();
 }
 
+// The same for an `a` in shared memory whose first columns are also `held` in registers.
+template <class Element, int kRows, int kColumns, int kHeld, int kDepth>
+ATTENTILE_DEVICE void start_a_bt(Accumulator<kColumns>& result, const Operand<Element, kHeld>& held,
+                                 SharedOperand<Element, kRows, kDepth> a,
+                                 SharedOperand<Element, kColumns, kDepth> b, bool accumulate) {
+  ATTENTILE_UNROLL
+  for (int step = 0; step < kHeld / 16; ++step) {
+    ptx::wgmma<Element, false>(result.sums, held.words[step], b.columns(step),
+                               accumulate || step > 0);
+  }
+  ATTENTILE_UNROLL
+  for (int step = kHeld / 16; step < kDepth / 16; ++step) {
+    ptx::wgmma<Element, false>(result.sums, a.columns(step), b.columns(step), true);
+  }
+  ptx::wgmma_commit();
+}
+
 // result = a · b, plus its old value if `accumulate`
 template <class Element, int kColumns, int kDepth>
 ATTENTILE_DEVICE void start_a_b(Accumulator<kColumns>& result, const Operand<Element, kDepth>& a,

@@ -57,6 +57,10 @@ def seed_everything(key):
     """Seeds the inputs, and gives the emulator a timing and a size of its own for this key."""
     seed = zlib.crc32(str(key).encode())
     torch.manual_seed(seed)
+    # Most tests are small, and would otherwise never reach the kernels for longer caches.
+    os.environ.pop("ATTENTILE_NO_SHORT_DECODE", None)
+    if seed // 112 % 2:
+        os.environ["ATTENTILE_NO_SHORT_DECODE"] = "1"
     if ON_EMULATOR:
         os.environ["ATTENTILE_EMULATOR_SEED"] = str(seed % 2**31)
         os.environ["ATTENTILE_EMULATOR_SMS"] = str((2, 3, 4, 7)[seed // 7 % 4])

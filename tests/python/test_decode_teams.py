@@ -36,6 +36,11 @@ SPLITS = {"balanced": {}, "invariant": {"batch_invariant": True}, "3": {"num_spl
 every_split = pytest.mark.parametrize("split", SPLITS.values(), ids=SPLITS)
 
 
+@pytest.fixture(autouse=True)
+def without_the_short_kernel(seeded_and_error_free, monkeypatch):
+    monkeypatch.setenv("ATTENTILE_NO_SHORT_DECODE", "1")
+
+
 def kernels():
     for row in re.findall(r"^decode_kernel\((.*)\)", KERNEL_TABLE.read_text(), re.MULTILINE):
         kind, width, rows, keys, cache, *emulated = row.split()

@@ -47,6 +47,25 @@ def test_each_option(option, dtype):
     check_gradients(*batched(2, 70, 150, heads=(4, 2), dtype=dtype), **OPTIONS[option]())
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("kind", ["batched", "packed", "with options"])
+def test_large_groups_over_few_keys(kind, deterministic, monkeypatch):
+    """A GPU cuts such a group into parts, and adds their dK and dV up."""
+    monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", "24")
+    if kind == "packed":
+        q, k, v, options = packed([130, 0, 41], [400, 9, 0], heads=(16, 2))
+    else:
+        q, k, v = batched(2, 130, 400, heads=(16, 2))
+        options = {"seqlens_q": lengths([130, 67]), "seqlens_k": lengths([133, 400])}
+    if kind == "with options":
+        options |= {
+            "softcap": 4.0, "sinks": randn(16), "alibi_slopes": randn(16) / 50, "dropout": 0.1,
+            "key_mask": coin(2, 400, heads=0.9), "mask": coin(16, 130, 400, heads=0.9),
+        }  # fmt: skip
+    check_gradients(q, k, v, causal=True, deterministic=deterministic, **options)
+
+
 @every_dtype
 @every_tuned_size
 def test_every_option_at_once(dtype, sizes):

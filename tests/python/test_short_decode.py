@@ -1,0 +1,150 @@
+"""The kernel for decoding over few keys: its grids, its edges, and when it is chosen."""
+
+import pytest
+import torch
+
+import attentile
+from attentile._reference import assert_accurate
+from harness import (
+    ON_EMULATOR,
+    ON_PORTABLE,
+    assert_same,
+    check,
+    coin,
+    gpu_kernels_only,
+    gpu_only,
+    hopper_only,
+    lengths,
+    randn,
+    run,
+)
+from paging import FP8, paged, room
+
+pytestmark = gpu_kernels_only
+memcheck = pytest.mark.memcheck
+
+MOST_KEYS = 730 if ON_PORTABLE else 1900  # for a few sequences, on any card
+# The lengths and key heads that lead to each.
+GRIDS = {
+    "one block": ([90, 1], 2),
+    "a few rounds": ([MOST_KEYS, 0, 161], 2),
+    "two launches": ([4500], 2),
+    "waves": ([*range(0, 450, 26)], 2 if ON_EMULATOR else 12),
+}
+every_grid = pytest.mark.parametrize(("k_lengths", "k_heads"), GRIDS.values(), ids=GRIDS)
+
+
+@pytest.fixture(autouse=True)
+def with_the_short_kernel(seeded_and_error_free, monkeypatch):
+    monkeypatch.delenv("ATTENTILE_NO_SHORT_DECODE", raising=False)
+    monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", "30")
+
+
+def is_short(q, k, v, **options):
+    return " kernel=short_decode_" in attentile.explain(q, k, v, **options)
+
+
+def check_short(q, k, v, **options):
+    assert is_short(q, k, v, **options)
+    return check(q, k, v, **options)
+
+
+@memcheck
+@every_grid
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("sizes", [(64, 64), (128, 128), (72, 40)], ids=str)
+def test_grids(k_lengths, k_heads, dtype, sizes):
+    shape = {"heads": (3 * k_heads, k_heads), "sizes": sizes, "page_size": 7, "dtype": dtype}
+    q, k, v, options = paged(k_lengths, **shape)
+    check_short(q, k, v, sinks=3 + randn(3 * k_heads), **options)
+
+
+@every_grid
+@pytest.mark.parametrize("band", [{"causal": True}, {"window": (70, 0)}, {"chunk": 48}], ids=str)
+def test_drafts_of_two_tiles(k_lengths, k_heads, band):
+    q, k, v, options = paged(k_lengths, 5, heads=(5 * k_heads, k_heads))
+    check_short(q, k, v, **band, **options)
+
+
+def test_keys_without_pages():
+    q, k, v = (randn(2, tokens, 2, 64, dtype=torch.bfloat16) for tokens in (1, 600, 600))
+    k[1, 333:] = v[1, 333:] = torch.nan
+    check_short(q, k, v, seqlens_k=lengths([600, 333]))
+
+
+def test_logits_that_rise_from_round_to_round():
+    q, k, v = (
+        randn(3, tokens, 2, 64, dtype=torch.bfloat16) for tokens in (1, MOST_KEYS, MOST_KEYS)
+    )
+    k += q * torch.linspace(0, 5, MOST_KEYS, device=q.device)[:, None, None]
+    check_short(q, k, v)
+
+
+@memcheck
+def test_bad_pages_are_absent_and_reported():
+    q, k, v, options = paged([MOST_KEYS])
+    table, is_present = options["page_table"].clone(), coin(1, room(k, options), heads=1)
+    for entry, page in {0: -1, 7: k.shape[0], MOST_KEYS // 16: 2**31 - 1}.items():
+        table[0, entry] = page
+        is_present[0, 16 * entry : 16 * (entry + 1)] = False
+    assert is_short(q, k, v, **options)
+    out, lse = run(q, k, v, **options | {"page_table": table})
+    with pytest.raises(ValueError, match="page_table names a page outside the cache"):
+        attentile.check_errors()
+    assert_accurate(out, q, k, v, lse=lse, key_mask=is_present, **options)
+
+
+@pytest.mark.parametrize("length", [-1, 2**31 - 1])
+def test_a_bad_length_empties_its_sequence(length):
+    q, k, v, options = paged([300, 0])
+    expected = check_short(q, k, v, **options)
+    results = run(q, k, v, **options | {"seqlens_k": lengths([300, length])})
+    with pytest.raises(ValueError, match="seqlens_k"):
+        attentile.check_errors()
+    assert_same(results, expected)
+
+
+@pytest.mark.parametrize(
+    "option", [{"batch_invariant": True}, {"num_splits": 2}, {"sm_margin": 1}, {"softcap": 9.0}],
+    ids=str,
+)  # fmt: skip
+def test_options_that_it_leaves_to_the_decode_kernel(option):
+    q, k, v, options = paged([100])
+    assert is_short(q, k, v, **options)
+    assert not is_short(q, k, v, **options, **option)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{"k_lengths": [200_000]}, {"kv_dtype": FP8}, {"sizes": (256, 256)}, {"q_lengths": [1]},
+     {"heads": (33, 1)}],
+    ids=str,
+)  # fmt: skip
+def test_shapes_that_it_leaves_to_the_decode_kernel(shape):
+    q, k, v, options = paged(**{"k_lengths": [100], "heads": (2, 2)} | shape)
+    assert not is_short(q, k, v, **options)
+
+
+@gpu_only
+@hopper_only
+@pytest.mark.parametrize("written", ["seqlens_k", "page_table"])
+def test_tables_that_the_previous_kernel_writes(written):
+    """As the decode kernel's test: a slow attention writes the integers' bits, as FP16."""
+    q, k, v, options = paged([1400] * 4, page_size=1)
+    table = options["page_table"][:, :1400].contiguous()
+    options["page_table"] = table
+    target = options[written].flatten()[:4]
+    fresh = (
+        lengths([1024, 1399, 1100, 1300]) if written == "seqlens_k" else table[table > 1024][-4:]
+    )
+    stale = target.clone()
+    zeros = torch.zeros(1, 2**16, 1, 8, dtype=torch.float16, device=q.device)
+    values = fresh.view(torch.float16).expand_as(zeros).contiguous()
+    target.copy_(fresh)
+    expected = check_short(q, k, v, **options)
+    target.copy_(stale)
+    out = target.view(torch.float16).view(1, 1, 1, 8)
+    torch.cuda._sleep(20_000_000)  # so that both calls are queued before the first starts
+    attentile.attention(zeros[:, :1], zeros, values, num_splits=1, out=out)
+    assert_same(run(q, k, v, **options), expected)
+    assert_same(target, fresh)
