@@ -118,6 +118,7 @@ Status launch_line_schedule(ptx::Launch launch, const Splitting& splitting, int3
 struct MergeParams {
   Splitting splitting;
   const CutUnit* cut_units;  // null with fixed parts, whose units follow from the lengths
+  int32_t task_rows;         // above 0, each fraction also has a part, with this many rows
   int32_t tasks;             // one for each of those, or `fractions` for each unit that may be cut
   Divisor fractions;
   Divisor sequence_units;

@@ -91,10 +91,13 @@ ATTENTILE_DEVICE CutUnit find_fixed_parts(const MergeParams& params, int32_t tas
       splitting.sequence(params.sequence_units.quotient(index), errors, Peek{});
   if (params.sequence_units.remainder(index) >= splitting.units(sequence.queries)) return {};
   const Unit unit = splitting.unit(sequence, params.sequence_units.remainder(index));
+  const int32_t count = params.fractions.value();
+  const Range fours = params.results.fraction(unit, params.fractions.remainder(task), count);
+  if (const int32_t rows = params.task_rows; rows > 0) {
+    return {unit, {index * count * rows, (index * count + 1) * rows, rows, count}, fours};
+  }
   const Cut cut = splitting.fixed_cut(unit, splitting.blocks_of(splitting.keys_of(unit)).size());
-  return {
-      unit, splitting.fixed_rows(unit, cut),
-      params.results.fraction(unit, params.fractions.remainder(task), params.fractions.value())};
+  return {unit, splitting.fixed_rows(unit, cut), fours};
 }
 
 template <class Element>

@@ -55,7 +55,6 @@ class ShortDecodePlan {
   bool in_clusters_ = false;
   int32_t part_rows_ = 0;  // of the workspace, for each block; 0 without a merge kernel
   WorkspaceLayout workspace_;
-  size_t cut_units_offset_ = 0;
   size_t sums_offset_ = 0;
   size_t values_offset_ = 0;
 };

@@ -48,7 +48,6 @@ class ShortDecoder {
 
   ATTENTILE_DEVICE void run() {
     start();
-    if (params_.cut_units != nullptr && ptx::thread_index() == 0) describe_cut();
     softmax_.clear();
     output_.clear();
     for (bool is_first = true; has_keys(); is_first = false) attend(is_first);
@@ -134,14 +133,6 @@ class ShortDecoder {
     }
   }
 
-  ATTENTILE_DEVICE void describe_cut() const {
-    const int32_t rows = params_.part_rows;
-    const int32_t first = (ptx::block_index() - part()) * rows;
-    params_.cut_units[ptx::block_index()] = {unit_,
-                                             {first, first + rows, rows, parts()},
-                                             params_.results.fraction(unit_, part(), parts())};
-  }
-
   ATTENTILE_DEVICE void attend(bool is_first) {
     const Range keys{first_key_, first_key_ + kShortWarpKeys};
     const bool is_live = params_.pages.holds(place_);
@@ -193,7 +184,7 @@ class ShortDecoder {
         return PartSums{results.sums[row], results.outputs.at(row, column)};
       });
       if (parts() == 1) return write(row, column, all);
-      if (params_.cut_units != nullptr) {
+      if (params_.part_rows > 0) {
         return leave_part(params_.results, ptx::block_index() * params_.part_rows + row, column,
                           all);
       }

@@ -9,9 +9,6 @@
 namespace attentile::gpu {
 namespace {
 
-constexpr int kClusterRounds = 2;
-constexpr int kMostRounds = 9;
-
 bool can_serve(const AttentionProblem& problem) {
   const int64_t rows = problem.max_seqlen_q * (problem.q_heads / problem.k_heads);
   return rows > 0 && rows <= 2 * kShortRows && problem.batch > 0 &&
@@ -36,7 +33,6 @@ ShortDecodePlan::ShortDecodePlan(const AttentionProblem& problem, const ptx::Dev
   share_out(device);
   if (parts_ == 1 || in_clusters_) return;
   part_rows_ = lesser(splitting_.most_queries * splitting_.group.value(), kShortRows);
-  cut_units_offset_ = workspace_.add(blocks() * sizeof(CutUnit));
   sums_offset_ = workspace_.add(blocks() * part_rows_ * sizeof(RowSums));
   values_offset_ = workspace_.add(blocks() * part_rows_ * problem.value_dim * sizeof(float));
 }
@@ -56,7 +52,7 @@ void ShortDecodePlan::share_out(const ptx::DeviceInfo& device) {
   // Clusters of large blocks cannot have every multiprocessor, since each lies within one GPC.
   if (rounds() > 1) take(kMostShortWarps, cluster > 2 ? lesser(cluster, places * 3 / 4) : cluster);
   in_clusters_ = parts_ > 1;
-  if (rounds() <= kClusterRounds || parts_ == places) return;
+  if (rounds() <= 1 || parts_ == places) return;
   take(kMostShortWarps, lesser<int64_t>(places, kMaxSplits));
   in_clusters_ = false;
 }
@@ -69,9 +65,12 @@ std::optional<ShortDecodePlan> ShortDecodePlan::find(const AttentionProblem& pro
                                                      const ptx::DeviceInfo& device) {
   if (!can_serve(problem) || is_turned_off()) return {};
   const ShortDecodePlan plan(problem, device);
-  // Nothing balances the sequences, so none may take long.
-  if (plan.rounds() > (plan.warps_ > kMostShortWarps / 2 ? kMostRounds : kMostRounds / 2))
-    return {};
+  // Nothing balances sequences of different lengths, so in a batch none may take long.
+  const bool fills_card_alone = problem.batch == 1 && plan.blocks() <= device.multiprocessors &&
+                                plan.blocks() * 10 >= device.multiprocessors * 9 &&
+                                plan.warps_ == kMostShortWarps;
+  const int most_rounds = plan.warps_ > kMostShortWarps / 2 ? 9 : 2;
+  if (plan.rounds() > most_rounds && !fills_card_alone) return {};
   return plan;
 }
 
@@ -95,13 +94,14 @@ Status ShortDecodePlan::run(const AttentionTensors& tensors, void* workspace,
   if (part_rows_ == 0) return launch_short_decode(launch, problem_.dtype, width(), params);
 
   params.part_rows = part_rows_;
-  params.cut_units = part_of<CutUnit>(workspace, cut_units_offset_);
   params.results.part_sums = part_of<RowSums>(workspace, sums_offset_);
   params.results.part_values = part_of<float>(workspace, values_offset_);
   ATTENTILE_TRY(launch_short_decode(launch, problem_.dtype, width(), params));
   MergeParams merge{};
   merge.splitting = params.splitting;
-  merge.cut_units = params.cut_units;
+  merge.task_rows = part_rows_;
+  merge.fractions = params.parts;
+  merge.sequence_units = params.units;
   merge.tasks = narrow(blocks());
   merge.results = params.results;
   return launch_merge_parts(launch, problem_.dtype, merge);

@@ -89,23 +89,30 @@ void two_segment_attention(const ATTENTILE_GRID_CONSTANT TwoSegmentParams params
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();
 
+  // Without a cluster, its barrier becomes the block's, which both roles could not reach alike.
+  const bool is_split = params.splits.value() > 1;
   if (warp < 4) {
     ptx::shrink_registers<40>();
     if (warp < Shared::kConsumers) TwoSegmentLoader<Element>(params, shared, warp).run();
+    if (!is_split) return;
     ptx::sync_warp();
     ptx::share_with_cluster();
     ptx::share_with_cluster();
   } else {
     ptx::grow_registers<232>();
     TwoSegmentConsumer<Element>(params, shared, warp / 4 - 1).run();
-    ptx::share_with_cluster();
+    if (is_split) {
+      ptx::share_with_cluster();
+    } else {
+      ptx::named_barrier_sync(1, kConsumerWarps * tile::kWarpThreads);
+    }
     const TwoSegmentWork work = params.work(ptx::block_index());
     ATTENTILE_NO_UNROLL
     for (int row = params.splits.remainder(ptx::block_index()) * kConsumerWarps + warp - 4;
          row < work.rows.size(); row += params.splits.value() * kConsumerWarps) {
       merge_row(params, shared, work, row);
     }
-    ptx::share_with_cluster();  // no block ends while another still reads its sums
+    if (is_split) ptx::share_with_cluster();  // no block ends while another still reads its sums
   }
 }
 

@@ -46,16 +46,20 @@ const Driver& driver() {
   return functions;
 }
 
-Status prepare(const void* kernel, size_t shared_bytes, KernelState& state, bool& may_overlap) {
+Status prepare(const void* kernel, KernelState& state, bool& may_overlap) {
   int device = 0;
   ATTENTILE_TRY(check(cudaGetDevice(&device), "name the current device"));
   const uint64_t bit = device < 64 ? uint64_t{1} << device : 0;
   if ((state.is_prepared.load() & bit) == 0) {
     cudaFuncAttributes attributes{};
     ATTENTILE_TRY(check(cudaFuncGetAttributes(&attributes, kernel), "load a kernel"));
+    // This only permits: each launch still takes no more than it asks for.
+    DeviceInfo info{};
+    ATTENTILE_TRY(query_device(device, info));
+    const size_t shared_bytes = info.shared_bytes - attributes.sharedSizeBytes;
     ATTENTILE_TRY(check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                              static_cast<int>(shared_bytes)),
-                        "reserve shared memory"));
+                        "permit a kernel its shared memory"));
     if (attributes.ptxVersion >= 90) state.may_overlap |= bit;
     state.is_prepared |= bit;
   }
@@ -124,7 +128,7 @@ Status launch_untyped(const void* kernel, const Launch& launch, const void* para
     return runtime_error("a launch of %" PRId64 " blocks is outside CUDA's range", launch.blocks);
   }
   bool may_overlap = false;
-  ATTENTILE_TRY(prepare(kernel, launch.shared_bytes, state, may_overlap));
+  ATTENTILE_TRY(prepare(kernel, state, may_overlap));
 
   std::array<cudaLaunchAttribute, 2> attributes{};
   unsigned count = 0;

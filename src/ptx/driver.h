@@ -37,7 +37,7 @@ struct KernelState {
 Status launch_untyped(const void* kernel, const Launch& launch, const void* params,
                       KernelState& state);
 
-// A kernel takes one parameter, and always the same amount of shared memory.
+// A kernel takes one parameter.
 template <auto kKernel, class Params>
 Status launch(const Launch& launch, const Params& params) {
   static KernelState state;

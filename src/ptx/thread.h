@@ -85,21 +85,14 @@ ATTENTILE_DEVICE void sync_cluster() {
 #endif
 }
 
-// Only the second form lets warps wait at different instructions. Both give the same machine code,
-// but racecheck sees only the first.
-#ifdef ATTENTILE_RACECHECK
-#define ATTENTILE_BARRIER "bar"
-#else
-#define ATTENTILE_BARRIER "barrier"
-#endif
-
-// Barrier `id` (1 to 15; sync_block has 0) opens when `threads` have synced or arrived.
+// Barrier `id` (1 to 15; sync_block has 0) opens when `threads` have synced or arrived. Unlike
+// bar.sync, this form lets warps wait at different instructions.
 ATTENTILE_DEVICE void named_barrier_sync(int id, int threads) {
-  asm volatile(ATTENTILE_BARRIER ".sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 ATTENTILE_DEVICE void named_barrier_arrive(int id, int threads) {
-  asm volatile(ATTENTILE_BARRIER ".arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  asm volatile("barrier.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // A whole warpgroup gives registers to the block's pool, or waits to take them from it.

@@ -42,6 +42,17 @@ TEST_F(Thread, SharedMemoryIsAlignedAndHolds227KiB) {
             (std::vector{0, 4000, 42}));
 }
 
+ATTENTILE_KERNEL(1) void use_first_word(int* out) {
+  volatile int& first = ptx::shared_storage<int>();
+  first = 7;
+  out[0] = first;
+}
+
+TEST_F(Thread, AKernelMayTakeMoreSharedMemoryThanAtItsFirstLaunch) {
+  EXPECT_EQ(output_of<use_first_word>({1, 1, sizeof(int)}, 1), std::vector{7});
+  EXPECT_EQ(output_of<use_first_word>({1, 1, sizeof(AllSharedMemory)}, 1), std::vector{7});
+}
+
 ATTENTILE_KERNEL(64) void shuffle_words(int* out) {
   const int thread = ptx::thread_index();
   out[thread] = ptx::shuffle(100 + thread, 7 * thread + 3);

@@ -29,7 +29,7 @@ GRIDS = {
     "one block": ([90, 1], 2),
     "a few rounds": ([MOST_KEYS, 0, 161], 2),
     "two launches": ([4500], 2),
-    "waves": ([*range(0, 450, 26)], 2 if ON_EMULATOR else 12),
+    "waves": ([*range(0, 220, 13)], 2 if ON_EMULATOR else 12),
 }
 every_grid = pytest.mark.parametrize(("k_lengths", "k_heads"), GRIDS.values(), ids=GRIDS)
 
@@ -116,7 +116,7 @@ def test_options_that_it_leaves_to_the_decode_kernel(option):
 
 @pytest.mark.parametrize(
     "shape",
-    [{"k_lengths": [200_000]}, {"kv_dtype": FP8}, {"sizes": (256, 256)}, {"q_lengths": [1]},
+    [{"k_lengths": [100_000, 1]}, {"kv_dtype": FP8}, {"sizes": (256, 256)}, {"q_lengths": [1]},
      {"heads": (33, 1)}],
     ids=str,
 )  # fmt: skip
