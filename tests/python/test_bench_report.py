@@ -7,6 +7,7 @@ from attentile._bench import runner
 from attentile._bench.catalogue import all_rows
 from attentile._bench.ceilings import Ceilings
 from attentile._bench.markdown import page
+from attentile._bench.plot import draw
 from attentile._bench.results import Result, load, save
 from attentile._bench.standing import standing
 from attentile._bench.targets import contested_rows
@@ -105,7 +106,8 @@ def test_one_command_makes_a_page_and_its_chart_from_a_saved_run(tmp_path, capsy
 
     text = written.read_text(encoding="utf-8")
     assert "is 1.42×, in 3 of" in text
-    assert "| Row | attentile | cudnn | fa2 | fa3 | Speed-up | Rate |" in text
+    assert "| Row | attentile | cudnn | fa2 | fa3 | Speed-up | Rate | Shape |" in text
+    assert "| b=8 s=2048 hq=32 hk=8 d=128 causal |" in text
     assert r"| 500.0 | 577.0 | failed | 520.0\* | **1.04×** | 550 TFLOP/s, 82% of product |" in text
     assert r"| prefill-2k/backward | 1600 (+4 MB) | 1717\* | **1.07×** |" in text
     assert r"| indexer-decode-1x128k | 25.0 | 7.0 (1.20×) | 64.1\* | 8.4\* | **2.56×** |" in text
@@ -114,6 +116,19 @@ def test_one_command_makes_a_page_and_its_chart_from_a_saved_run(tmp_path, capsy
     assert '<img src="../the%20chart.svg"' in html
     assert "<li>" not in html
     assert chart.exists()
+
+
+def test_a_chart_of_many_families_shows_speed_ups(tmp_path):
+    results = [
+        result_of("gpt2-1k", {"attentile": 100, "cudnn": 125}),
+        result_of("prefill-2k/backward", {"attentile": 1800}),
+        result_of("decode-1x1k", {"attentile": 5, "cudnn-unpaged": 7.5}),
+        result_of("causal-ranges-8k", {"attentile": 100, "attentile-dense": 90}),
+    ]
+    draw(results, tmp_path / "chart.svg")
+    text = (tmp_path / "chart.svg").read_text(encoding="utf-8")
+    assert all(label in text for label in ("1.25×", "prefill-2k/backward*", "0.95×", "1.50×"))
+    assert "causal-ranges-8k" not in text
 
 
 @pytest.mark.parametrize("family", FAMILIES)

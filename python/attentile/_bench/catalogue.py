@@ -52,12 +52,12 @@ Row = AnyWorkload | OperatorRow
 
 
 def all_rows() -> list[Row]:
-    return [
-        row
-        for device, name in _FILES.items()
-        for entry in json.loads(files("attentile._bench").joinpath(name).read_text())
-        for row in _parse(entry, device)
-    ]
+    return [row for entry, device in _entries() for row in _parse(entry, device)]
+
+
+def shapes() -> dict[str, str]:
+    """Each row's sizes and options, as its file spells them."""
+    return {row.id: _shape(entry) for entry, device in _entries() for row in _parse(entry, device)}
 
 
 def select_rows(patterns: Sequence[str]) -> list[Row]:
@@ -68,6 +68,24 @@ def select_rows(patterns: Sequence[str]) -> list[Row]:
             known = ", ".join(row.id for row in rows)
             raise ValueError(f"--rows got {pattern!r}, which matches no row; it takes {known}")
     return [row for row in rows if any(fnmatchcase(row.id, pattern) for pattern in patterns)]
+
+
+def _entries() -> Iterator[tuple[dict[str, Any], str]]:
+    for device, name in _FILES.items():
+        for entry in json.loads(files("attentile._bench").joinpath(name).read_text()):
+            yield entry, device
+
+
+def _shape(entry: dict[str, Any]) -> str:
+    words = []
+    for key, value in entry.items():
+        if key in ("id", "op", "family", "backward", "host") or value is False:
+            continue
+        if key == "lengths":
+            words.append(f"documents={len(value)} tokens={sum(value)}")
+        else:
+            words.append(key if value is True else f"{key}={value}")
+    return " ".join(words)
 
 
 def _parse(entry: dict[str, Any], device: str) -> Iterator[Row]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
+from attentile._bench.catalogue import shapes
 from attentile._bench.results import (
     COUNTERPARTS,
     OURS,
@@ -33,6 +34,8 @@ def page(results: Sequence[Result], chart: str | None = None) -> str:
         "# Benchmark results",
         f"`python -m attentile bench` wrote this page. Times are µs a call on "
         f"{_escaped(hardware_names(results)) or 'an unnamed device'}.",
+        "In a shape, b is the batch, s and sq are the keys and the queries, hq and hk their heads, "
+        "and d and dv the head sizes.",
         _paragraph(standing(results)),
         f"![The same results as a chart]({chart})" if chart else "",
     ]
@@ -53,6 +56,8 @@ def _section_table(rows: Sequence[Result]) -> str:
         columns[_escaped(name)] = [_time(row, name) for row in rows]
     columns["Speed-up"] = [_speedup(row) for row in rows]
     columns["Rate"] = [_rate(row) for row in rows]
+    known = shapes()
+    columns["Shape"] = [_escaped(known.get(row.id, _NONE)) for row in rows]
     columns = {heading: cells for heading, cells in columns.items() if set(cells) != {_NONE}}
     return table(list(columns), zip(*columns.values(), strict=True))
 

@@ -1,5 +1,6 @@
 """Results as a bar chart."""
 
+import math
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 from pathlib import Path
@@ -20,8 +21,10 @@ from attentile._bench.results import (
     is_ours,
     is_variant,
 )
+from attentile._bench.targets import contested_rows
 from attentile._bench.workloads import BACKWARD_SUFFIX
 
+_MOST_PANELS = 3
 _OUR_COLOUR = "#d9480f"
 _PEER_COLOURS = ("#4c78a8", "#adb5bd", "#495057", "#72b7b2", "#b279a2")
 
@@ -29,8 +32,14 @@ _Colours = Mapping[str, tuple[float, float, float, float]]
 
 
 def draw(results: Sequence[Result], path: Path) -> None:
-    """A panel for each family, with a group of bars a row, where the row's best peer is 1."""
+    """A panel for each family, with a group of bars a row, where the row's best peer is 1.
+
+    Many families would not fit a page that way, so they get one bar a row, for its speed-up.
+    """
     results = [result for result in results if result.us and result.section != "host"]
+    if len(by_section(results)) > _MOST_PANELS:
+        _draw_speedups(results, path)
+        return
     colours = _colours([n for n in contender_names(results) if any(n in r.all_us for r in results)])
     panels = by_section(results) or {"forward": []}
     slots = max(sum(len(result.all_us) + 1 for result in group) for group in panels.values())
@@ -42,6 +51,35 @@ def draw(results: Sequence[Result], path: Path) -> None:
     handles = [Patch(facecolor=colour, label=name) for name, colour in colours.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=4 * len(panels), frameon=False)
     figure.savefig(path, dpi=150)
+
+
+def _draw_speedups(results: Sequence[Result], path: Path) -> None:
+    contested = contested_rows()
+    speedups = {
+        row.id + ("*" if row.best_peer in row.recorded_us else ""): speedup
+        for rows in by_section(results).values()
+        for row in rows
+        if row.id in contested and (speedup := row.speedup(OURS))
+    }
+    names, height = list(speedups), max(math.ceil(len(speedups) / 2), 1)
+    figure = Figure(figsize=(11, 1.2 + 0.19 * height), layout="constrained")
+    figure.suptitle(f"Speed-up over each row's best peer on {hardware_names(results)}")
+    figure.supxlabel("* The peer's time is from an earlier run.", fontsize=8)
+    for column, axes in enumerate(figure.subplots(1, 2, sharex=True)):
+        own = names[column * height :][:height]
+        values = [speedups[name] for name in own]
+        colours = [_OUR_COLOUR if value >= 1 else _PEER_COLOURS[0] for value in values]
+        bars = axes.barh(own, [value - 1 for value in values], left=1, color=colours)
+        axes.bar_label(bars, [f"{value:.2f}×" for value in values], padding=3, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.6)
+        axes.set_xscale("log")
+        axes.set_xticks([1, 1.5, 2, 3, 4, 6], ["1×", "1.5×", "2×", "3×", "4×", "6×"])
+        axes.minorticks_off()
+        axes.set_xlim(0.75 * min([1, *speedups.values()]), 1.3 * max([1, *speedups.values()]))
+        axes.set_ylim(height - 0.4, -0.6)
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=120)
 
 
 def _colours(names: Sequence[str]) -> _Colours:
