@@ -31,8 +31,11 @@ struct BackwardShape {
   int column_stages;
   Makes makes;
 
-  // On Hopper; see hopper/row_statistics.h.
-  constexpr bool finds_statistics() const { return makes == Makes::kQueries && !tile.general; }
+  // On Hopper, these load O with dO, which spares a pass over both. Wider heads have no room for
+  // it.
+  constexpr bool finds_statistics() const {
+    return makes == Makes::kQueries && !tile.general && tile.value_dim == 64;
+  }
 };
 
 // A side's two tensors: (Q, dO) or (K, V).
@@ -64,7 +67,6 @@ struct BackwardParams {
   MaskTiles mask_tiles;
   SideInputs query_inputs;
   SideInputs key_inputs;
-  attentile_output out;
   attentile_output lse;
   attentile_input d_lse;
 };

@@ -163,7 +163,6 @@ class TiledBackwardPlan final : public BackwardPlan {
     const int32_t value_dim = narrow(problem_.value_dim);
     params.query_inputs = {{tensors.q, head_dim}, {gradients.d_out, value_dim}};
     params.key_inputs = {{tensors.k, head_dim}, {tensors.v, value_dim}};
-    params.out = tensors.out;
     params.lse = tensors.lse;
     params.d_lse = gradients.d_lse;
 

@@ -47,6 +47,7 @@ void attention_backward(const ATTENTILE_GRID_CONSTANT BackwardParams params) {
       shared.dropout = params.dropout;
     }
   }
+  if constexpr (Config::kAddsTerms) shared.terms.init(Config::kThreads);
   ptx::sync_block();
   ptx::wait_for_previous_kernel();
   ptx::allow_next_kernel();

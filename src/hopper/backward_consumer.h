@@ -31,7 +31,7 @@ class BackwardConsumer {
   using Shared = BackwardShared<typename Config::Whole>;
 
   ATTENTILE_DEVICE BackwardConsumer(const BackwardParams& params, Shared& shared, int warp)
-      : params_(params), shared_(shared), warpgroup_(warp / 4), query_sums_(shared, warp) {}
+      : params_(params), shared_(shared), warp_(warp), query_sums_(shared, warp) {}
 
   ATTENTILE_DEVICE void run() {
     for (;; slot_at_.advance(), row_at_.advance()) {
@@ -55,17 +55,19 @@ class BackwardConsumer {
   static constexpr int kColumns = Config::kColumns;
   static constexpr int kThreadRows = tile::kThreadRows;
   using Scores = tile::Accumulator<kColumns>;
-  static constexpr bool kFetchesEarly = Config::kByKeys && !Config::kGeneral;
   static constexpr bool kReceivesWeights = Config::kSplit && Config::kMakesScoring;
   using Factor = tile::Operand<Element, kColumns>;
 
-  // As many as there are registers for.
-  static constexpr int kEarlySlots = lesser(
-      Scores::kSlots, Config::kSpareRegisters > 48 ? 20 : Config::kSpareRegisters / 16 * 4 + 4);
-  using EarlyOffsets = float[kEarlySlots];
+  using Offsets = float[Scores::kSlots];
 
   ATTENTILE_DEVICE const Work& work() const { return shared_.works[slot_at_.stage()]; }
-  ATTENTILE_DEVICE int first_row() const { return warpgroup_ * tile::kWarpgroupRows; }
+  ATTENTILE_DEVICE int first_row() const { return warp_ / 4 * tile::kWarpgroupRows; }
+
+  // These count within the warpgroup. Unlike tile::thread_row, they keep no register busy.
+  ATTENTILE_DEVICE int warp_row() const { return warp_ % 4 * 16; }
+  ATTENTILE_DEVICE int thread_row(int row) const {
+    return warp_row() + ptx::lane_index() / 4 + 8 * row;
+  }
 
   // The token is outside the work's for a row that it does not use.
   ATTENTILE_DEVICE RowIndex row_at(int index) const {
@@ -83,8 +85,9 @@ class BackwardConsumer {
 
   ATTENTILE_DEVICE void start_work() {
     if constexpr (Config::kHoldsPanel) {
-      held_.load(shared_.row_mixing[row_at_.stage()].template columns<tile::kPanelColumns>(0),
-                 first_row() + tile::thread_row(0) / 16 * 16);
+      auto& values = shared_.row_mixing[Config::kFreesMixing ? 0 : row_at_.stage()];
+      held_.load(values.template columns<tile::kPanelColumns>(0), first_row() + warp_row());
+      if constexpr (Config::kFreesMixing) shared_.mixing_pipeline.release({});
     }
     if constexpr (Config::kFindsStatistics) find_statistics();
     if constexpr (Config::kMakesScoring) d_scoring_.clear();
@@ -92,7 +95,7 @@ class BackwardConsumer {
     if constexpr (!Config::kByKeys && !Config::kFindsStatistics) {
       ATTENTILE_UNROLL
       for (int row = 0; row < kThreadRows; ++row) {
-        own_[row] = statistics_of(readable_row(tile::thread_row(row)));
+        own_[row] = statistics_of(readable_row(thread_row(row)));
       }
     }
   }
@@ -103,14 +106,23 @@ class BackwardConsumer {
   }
 
   ATTENTILE_DEVICE void find_statistics() {
-    const auto request = [&](int row) -> RowResults<Element, Config::kValueDim> {
-      return {params_, work().sequence.q_slab, readable_row(tile::thread_row(row))};
-    };
-    const RowResults<Element, Config::kValueDim> results[] = {request(0), request(1)};
+    float d_lses[kThreadRows];
     ATTENTILE_UNROLL
     for (int row = 0; row < kThreadRows; ++row) {
-      const int index = tile::thread_row(row);
-      own_[row] = results[row].statistics(shared_.row_mixing[row_at_.stage()], first_row() + index);
+      const RowIndex at = readable_row(thread_row(row));
+      own_[row].lse = request_of_row(params_.lse, work().sequence.q_slab, at);
+      d_lses[row] = request_of_row(params_.d_lse, work().sequence.q_slab, at);
+    }
+    ATTENTILE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row) {
+      own_[row].delta =
+          row_product(shared_.row_outputs[row_at_.stage()], shared_.row_mixing[row_at_.stage()],
+                      first_row() + thread_row(row));
+    }
+    ATTENTILE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row) {
+      const int index = thread_row(row);
+      own_[row] = row_statistics(own_[row].lse, own_[row].delta - d_lses[row]);
       const RowIndex at = row_at(index);
       if (tile::lane_in_quad() == 0 && Range{0, work().tokens.end}.contains(at.token)) {
         statistics_of(at) = own_[row];
@@ -132,8 +144,8 @@ class BackwardConsumer {
   ATTENTILE_DEVICE void step() {
     Scores weights;
     Scores d_scores;
-    EarlyOffsets offsets;
-    if constexpr (kFetchesEarly) fetch_statistics(offsets, d_scores);
+    Offsets offsets;
+    if constexpr (Config::kSplit) fetch_statistics(offsets, d_scores);
     // A fused kernel's warpgroups need each other's dS.
     if (!Config::kFused && sees_nothing()) return shared_.column_pipeline.release(at_);
 
@@ -142,11 +154,13 @@ class BackwardConsumer {
     ptx::wgmma_fence();
     if constexpr (!kReceivesWeights)
       tile::start_a_bt(weights, row_operand(shared_.row_scoring), scoring);
+    if constexpr (Config::kAddsTerms) shared_.terms.start_adding(2 * at_.stage(), weights);
     if constexpr (Config::kHoldsPanel) {
-      tile::start_a_bt(d_scores, held_, row_operand(shared_.row_mixing), mixing, kFetchesEarly);
+      tile::start_a_bt(d_scores, held_, row_operand(shared_.row_mixing), mixing);
     } else if constexpr (Config::kMakesScoring) {
-      tile::start_a_bt(d_scores, row_operand(shared_.row_mixing), mixing, kFetchesEarly);
+      tile::start_a_bt(d_scores, row_operand(shared_.row_mixing), mixing, Config::kSplit);
     }
+    if constexpr (Config::kAddsTerms) shared_.terms.start_adding(2 * at_.stage() + 1, d_scores);
     if constexpr (Config::kGeneral) {
       differentiate_general(weights, d_scores);
     } else if constexpr (kReceivesWeights) {
@@ -159,10 +173,10 @@ class BackwardConsumer {
     Factor rounded_d_scores;
     if constexpr (Config::kMakesValues) rounded_weights.round_from(weights);
     if constexpr (Config::kMakesScoring) rounded_d_scores.round_from(d_scores);
-    if constexpr (Config::kFused) query_sums_.share(rounded_d_scores);
     ptx::wgmma_fence();
     if constexpr (Config::kMakesValues) tile::start_a_b(d_values_, rounded_weights, mixing, true);
     if constexpr (Config::kSplit && !kReceivesWeights) pass_on(weights);
+    if constexpr (Config::kFused) query_sums_.share(rounded_d_scores);
     if constexpr (Config::kMakesScoring)
       tile::start_a_b(d_scoring_, rounded_d_scores, scoring, true);
     if constexpr (Config::kFused) {
@@ -175,15 +189,16 @@ class BackwardConsumer {
 
   // Products starve other reads of shared memory, so the columns' statistics are read before them:
   // the offsets into registers, and the deltas as what dP is added to.
-  ATTENTILE_DEVICE void fetch_statistics(EarlyOffsets& offsets, Scores& d_scores) const {
-    ATTENTILE_UNROLL
-    for (int slot = 0; slot < kEarlySlots; ++slot) offsets[slot] = offset(0, slot);
-    if constexpr (Config::kMakesScoring) {
+  ATTENTILE_DEVICE void fetch_statistics(Offsets& offsets, Scores& d_scores) const {
+    if constexpr (kReceivesWeights) {
       d_scores.for_each([&](float& value, int row, int slot) { value = minus_delta(row, slot); });
       d_scores.pin();
-    }
-    if constexpr (!kReceivesWeights) {
-      for (float& early : offsets) ptx::pin(early);
+    } else {
+      ATTENTILE_UNROLL
+      for (int slot = 0; slot < Scores::kSlots; ++slot) {
+        offsets[slot] = tile::column_value(shared_.queries[at_.stage()].offsets, slot);
+      }
+      for (float& offset : offsets) ptx::pin(offset);
     }
   }
 
@@ -199,14 +214,12 @@ class BackwardConsumer {
   }
 
   ATTENTILE_DEVICE float lse(int row, int slot) const {
-    return Config::kByKeys ? offset(row, slot) : own_[row].lse;
-  }
-
-  ATTENTILE_DEVICE float offset(int row, int slot) const {
     if constexpr (Config::kByKeys) {
-      return tile::column_value(shared_.queries[at_.stage()].offsets, slot);
+      // A plain kernel seldom needs these, and so had better not keep their address.
+      const int lane = Config::kGeneral ? ptx::thread_index() : ptx::lane_index();
+      return tile::column_value(shared_.queries[at_.stage()].lses, slot, lane);
     } else {
-      return exponent_offset(own_[row].lse);
+      return own_[row].lse;
     }
   }
 
@@ -229,7 +242,7 @@ class BackwardConsumer {
   ATTENTILE_DEVICE tile::ElementMask<kColumns> position_mask() const {
     tile::ElementMask<kColumns> mask;
     set_band(mask, params_.schedule.tiling.band, work().sequence,
-             {readable_row(tile::thread_row(0)), readable_row(tile::thread_row(1))}, block_.first);
+             {readable_row(thread_row(0)), readable_row(thread_row(1))}, block_.first);
     if constexpr (Config::kMayBeCustom) {
       if (block_.warp_has(Block::kCustom)) keep_custom(mask);
     }
@@ -240,44 +253,52 @@ class BackwardConsumer {
     const int32_t batch = work().sequence.batch;
     if constexpr (Config::kByKeys) {
       keep_custom_queries(mask, params_.custom_mask, {batch, shared_.queries[at_.stage()].head},
-                          row_at(tile::thread_row(0) / 16 * 16).token, block_.first);
+                          row_at(warp_row()).token, block_.first);
     } else {
       keep_custom_keys(mask, params_.custom_mask, batch,
-                       {readable_row(tile::thread_row(0)), readable_row(tile::thread_row(1))},
-                       block_.first);
+                       {readable_row(thread_row(0)), readable_row(thread_row(1))}, block_.first);
     }
   }
 
   // Turns S into P and dP into dS, less the scale.
   ATTENTILE_DEVICE void differentiate_plain(Scores& weights, Scores& d_scores,
-                                            const EarlyOffsets& early) {
+                                            const Offsets& offsets) {
     tile::ElementMask<kColumns> mask;
     if (block_.warp_has(Block::kPartial)) mask = position_mask();
-    tile::finish<Config::kMakesScoring ? 1 : 0>(weights);
+    tile::finish<Config::kAddsTerms ? 2 : Config::kMakesScoring ? 1 : 0>(weights);
     if (block_.warp_has(Block::kPartial)) mask.apply(weights, -kInfinity);
 
-    // This branch also keeps ptxas from lifting the wait for dP above the exponentials.
     const float scale = params_.score.scale;
-    if (ptx::any_lane(has_huge_lse())) {
+    const bool subtracts_lse = ptx::any_lane(has_huge_lse());
+    if (subtracts_lse) {
       weights.for_each([&](float& score, int row, int slot) {
-        const bool is_early = Config::kByKeys && slot < kEarlySlots;
-        score =
-            weight_of(tile::rounded_product(score, scale), is_early ? early[slot] : lse(row, slot));
+        score = lesser(tile::rounded_product(score, scale) - lse(row, slot), 0.0F);
       });
-    } else {
+    }
+    const float factor = subtracts_lse ? kLog2E : scale * kLog2E;
+    const auto exponent = [&](float score, int row, int slot) {
+      if constexpr (Config::kAddsTerms) {
+        return score * factor;
+      } else if constexpr (Config::kSplit) {
+        return ptx::fma(score, factor, offsets[slot]);
+      } else {
+        return ptx::fma(score, factor, subtracts_lse ? 0 : exponent_offset(own_[row].lse));
+      }
+    };
+    // Always taken. The branch keeps ptxas from lifting the wait for dP above the exponentials.
+    if (ptx::any_lane(factor != 0)) {
+      // The free -|x| keeps a row of zeros before key 0, which no LSE bounds, from overflowing.
       weights.for_each([&](float& score, int row, int slot) {
-        const bool is_early = Config::kByKeys && slot < kEarlySlots;
-        const float exponent =
-            ptx::fma(score, scale * kLog2E, is_early ? early[slot] : offset(row, slot));
-        // The free -|x| keeps a row of zeros before key 0, which no LSE bounds, from overflowing.
-        score = ptx::exp2(-ptx::abs(exponent));
+        score = ptx::exp2(-ptx::abs(exponent(score, row, slot)));
       });
+      weights.pin();
     }
 
     if constexpr (Config::kMakesScoring) {
       tile::finish<0>(d_scores);
       d_scores.for_each([&](float& value, int row, int slot) {
-        value = weights.at(row, slot) * (Config::kByKeys ? value : value + minus_delta(row, slot));
+        if constexpr (!Config::kByKeys) value += minus_delta(row, slot);
+        value *= weights.at(row, slot);
       });
     }
   }
@@ -343,9 +364,7 @@ class BackwardConsumer {
 
   ATTENTILE_DEVICE ScorePlace<Config::kByKeys> score_place() const {
     ScorePlace<Config::kByKeys> place{
-        work().sequence,
-        {readable_row(tile::thread_row(0)), readable_row(tile::thread_row(1))},
-        block_};
+        work().sequence, {readable_row(thread_row(0)), readable_row(thread_row(1))}, block_};
     if constexpr (Config::kByKeys)
       place.rows[0].head = place.rows[1].head = shared_.queries[at_.stage()].head;
     return place;
@@ -363,13 +382,13 @@ class BackwardConsumer {
     // A dead key's row took no part in any other, but is itself meaningless.
     if (Config::kGeneral && Config::kByKeys && params_.score.key_mask.data != nullptr) {
       const uint8_t* live = params_.score.key_mask_of(transposed(work().sequence));
-      const bool kept[kThreadRows] = {live[readable_row(tile::thread_row(0)).token] != 0,
-                                      live[readable_row(tile::thread_row(1)).token] != 0};
+      const bool kept[kThreadRows] = {live[readable_row(thread_row(0)).token] != 0,
+                                      live[readable_row(thread_row(1)).token] != 0};
       gradient.for_each([&](float& value, int row, int) { value = kept[row] ? value : 0; });
     }
     ATTENTILE_UNROLL
     for (int row = 0; row < kThreadRows; ++row) {
-      const RowIndex at = row_at(tile::thread_row(row));
+      const RowIndex at = row_at(thread_row(row));
       const bool used = Range{0, work().tokens.end}.contains(at.token);
       tile::store_row(
           static_cast<Element*>(output.tensor.data) +
@@ -380,7 +399,7 @@ class BackwardConsumer {
 
   const BackwardParams& params_;
   Shared& shared_;
-  int warpgroup_;
+  int warp_;
   QuerySumsMaker<typename Config::Whole> query_sums_;
   tile::Cursor<2> weights_at_;
   tile::Cursor<kWorkSlots> slot_at_;

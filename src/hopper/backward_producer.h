@@ -36,6 +36,7 @@ class BackwardProducer {
 
   ATTENTILE_DEVICE void load_rows() {
     tile::Cursor<Config::kRowStages> at;
+    [[maybe_unused]] tile::Cursor<1> mixing_at;
     for (;; inbox_.advance(), at.advance()) {
       const Work& work = shared_.works[inbox_.wait(shared_.work_pipeline)];
       const bool exists = ptx::any_lane(work.exists());
@@ -50,19 +51,26 @@ class BackwardProducer {
           shared_.row_mixing[0].prefetch(params_.rows.mixing, head, token, slab);
         }
       }
-      if (Config::kFindsStatistics && exists) prefetch_results(work);
+      if (Config::kFindsStatistics && exists) prefetch_lses(work);
       shared_.row_pipeline.wait_empty(at);
       if (!exists) return shared_.row_pipeline.fill_without_loads(at, Shared::kRowLoads);
+      if constexpr (Config::kFreesMixing) {
+        shared_.mixing_pipeline.wait_empty(mixing_at);
+        mixing_at.advance();
+      }
       if (ptx::elect_one()) {
         const RowTiling& tiling = params_.schedule.tiling.rows;
         const int rows = tiling.heads.value() * tiling.tokens.value();
         ptx::Mbarrier& full = shared_.row_pipeline.full(at);
-        shared_.row_scoring[at.stage()].load(params_.rows.scoring, head, token, slab, full,
-                                             ptx::Eviction::kFirst, rows);
+        const auto load = [&](auto& target, const ptx::TensorMap& map) {
+          target.load(map, head, token, slab, full, ptx::Eviction::kFirst, rows);
+        };
+        load(shared_.row_scoring[at.stage()], params_.rows.scoring);
         if constexpr (Config::kMakesScoring) {
-          shared_.row_mixing[at.stage()].load(params_.rows.mixing, head, token, slab, full,
-                                              ptx::Eviction::kFirst, rows);
+          load(shared_.row_mixing[Config::kFreesMixing ? 0 : at.stage()], params_.rows.mixing);
         }
+        if constexpr (Config::kFindsStatistics)
+          load(shared_.row_outputs[at.stage()], params_.out_map);
       }
     }
   }
@@ -107,12 +115,7 @@ class BackwardProducer {
     return follows_custom_mask<Config>(params_.mask_tiles);
   }
 
-  ATTENTILE_DEVICE void prefetch_results(const Work& work) const {
-    const int32_t slab = work.sequence.q_slab;
-    if (ptx::elect_one()) {
-      tile::SharedTile<typename Config::Element, Config::kRows, Config::kValueDim>::prefetch(
-          params_.out_map, work.head, work.tokens.begin, slab);
-    }
+  ATTENTILE_DEVICE void prefetch_lses(const Work& work) const {
     // A head's LSEs are usually neighbours, so each lane's line holds many rows'.
     const RowTiling& tiling = params_.schedule.tiling.rows;
     const int lane = ptx::lane_index();
@@ -120,7 +123,7 @@ class BackwardProducer {
         work.tokens.begin + lane * tiling.tokens.value() / (tile::kWarpThreads - 1);
     const RowIndex at{clamped(token, 0, work.tokens.end - 1),
                       work.head + tiling.heads.remainder(lane)};
-    ptx::prefetch_to_l2(row_in<float>(params_.lse, slab, at));
+    ptx::prefetch_to_l2(float_of_row(params_.lse, work.sequence.q_slab, at));
   }
 
   ATTENTILE_DEVICE void load_seen_blocks(const Work& work, int32_t count) {
@@ -202,17 +205,31 @@ class BackwardProducer {
     }
     if (ptx::any_lane(huge)) block.flags |= Block::kHuge;
     shared_.column_pipeline.wait_empty(at_);
-    auto& queries = shared_.queries[at_.stage()];
     ATTENTILE_UNROLL
     for (int i = 0; i < kColumnsPerLane; ++i) {
       const int column = lane + tile::kWarpThreads * i;
       if (column >= kColumns) continue;
-      queries.offsets[tile::slot_order(column)] =
-          Config::kGeneral || block.has(Block::kHuge) ? own[i].lse : exponent_offset(own[i].lse);
-      queries.minus_deltas[tile::slot_order(column)] = -own[i].delta;
+      describe_query(column, own[i], block.has(Block::kHuge));
     }
-    if (lane == 0) queries.head = head;
+    if constexpr (Config::kAddsTerms) ptx::fence_async_proxy();
+    if (lane == 0) shared_.queries[at_.stage()].head = head;
     shared_.column_pipeline.fill_without_loads(at_);
+  }
+
+  // A consumer subtracts huge LSEs itself.
+  ATTENTILE_DEVICE void describe_query(int column, RowStatistics own, bool has_huge_lse) {
+    auto& queries = shared_.queries[at_.stage()];
+    const int place = tile::slot_order(column);
+    if (Config::kGeneral || has_huge_lse) queries.lses[place] = own.lse;
+    const float folded_lse = has_huge_lse ? 0 : own.lse;
+    if constexpr (Config::kAddsTerms) {
+      shared_.terms.write(2 * at_.stage(), column,
+                          folded_lse * -ptx::reciprocal(params_.score.scale));
+      shared_.terms.write(2 * at_.stage() + 1, column, -own.delta);
+    } else {
+      queries.minus_deltas[place] = -own.delta;
+    }
+    if constexpr (Config::kSplit) queries.offsets[place] = exponent_offset(folded_lse);
   }
 
   const BackwardParams& params_;

@@ -8,6 +8,7 @@
 #include "gpu/block.h"
 #include "gpu/weights.h"
 #include "gpu/work_queue.h"
+#include "hopper/column_terms.h"
 #include "hopper/tile_config.h"
 #include "ptx/math.h"
 #include "ptx/mbarrier.h"
@@ -34,15 +35,14 @@ struct BackwardConfig : TileConfig<Row> {
   static constexpr bool kSplit = Row::kShape.tile.rows == tile::kWarpgroupRows;
   static_assert(!kSplit || (kMakes == Makes::kKeysAndValues && !Row::kShape.tile.general));
 
-  static constexpr TileShape kTile = Row::kShape.tile;
-  static constexpr int kAccumulators =
-      kMakesScoring ? kTile.columns + (kTile.head_dim + (kMakesValues ? kTile.value_dim : 0)) / 2
-                    : (kTile.columns + kTile.value_dim) / 2;
-  static constexpr int kSpareRegisters = TileConfig<Row>::kConsumerRegisters - kAccumulators;
+  // Whether the tensor cores add the statistics of queries that are columns. A split kernel has no
+  // room for that, and a general one changes its scores first.
+  static constexpr bool kAddsTerms = kByKeys && !kSplit && !Row::kShape.tile.general;
 
-  // The first 64 channels of the rows' V or dO stay in registers, to spare shared memory's
-  // bandwidth.
-  static constexpr bool kHoldsPanel = kFused && kTile.head_dim == 128 && !kTile.custom;
+  // The first 64 channels of V stay in registers, to spare shared memory's bandwidth. If those are
+  // all, V's place is free at once, and one stage is enough.
+  static constexpr bool kHoldsPanel = kFused;
+  static constexpr bool kFreesMixing = kHoldsPanel && Row::kShape.tile.value_dim == 64;
 };
 
 // One consumer of a split kernel. The first makes P and dV, and passes P on; the second makes dK.
@@ -50,8 +50,6 @@ template <class Config, bool kFirst>
 struct SplitHalf : Config {
   static constexpr bool kMakesScoring = !kFirst;
   static constexpr bool kMakesValues = kFirst;
-  static constexpr int kSpareRegisters =
-      Config::kConsumerRegisters - Config::kColumns - Config::kHeadDim / 2;
 };
 
 template <class Config>
@@ -77,18 +75,25 @@ struct BackwardShared {
 
   // What is known of a block whose columns are queries.
   struct alignas(16) Queries {
-    float offsets[Config::kColumns];  // exponent_offset(), or the LSE if general or huge
-    float minus_deltas[Config::kColumns];
+    float lses[Config::kColumns];
+    [[no_unique_address]] Optional<!Config::kAddsTerms, float[Config::kColumns]> minus_deltas;
+    [[no_unique_address]] Optional<Config::kSplit, float[Config::kColumns]> offsets;
     int32_t head;
   };
 
   Tile<Config::kRows, Config::kHeadDim> row_scoring[kRowStages];
   Tile<Config::kColumns, Config::kHeadDim> column_scoring[kColumnStages];
   Tile<Config::kColumns, Config::kValueDim> column_mixing[kColumnStages];
-  [[no_unique_address]] Optional<Config::kMakesScoring,
-                                 Tile<Config::kRows, Config::kValueDim>[kRowStages]> row_mixing;
+  [[no_unique_address]] Optional<
+      Config::kMakesScoring,
+      Tile<Config::kRows, Config::kValueDim>[Config::kFreesMixing ? 1 : kRowStages]> row_mixing;
   [[no_unique_address]] Optional<Config::kFused,
                                  Tile<Config::kRows, round_up(Config::kColumns, 64)>[2]> d_scores;
+  [[no_unique_address]] Optional<Config::kFindsStatistics,
+                                 Tile<Config::kRows, Config::kValueDim>[kRowStages]> row_outputs;
+  // For each stage, the terms of S and then those of dP.
+  [[no_unique_address]] Optional<Config::kAddsTerms,
+                                 ColumnTerms<Config::kColumns, 2 * kColumnStages>> terms;
   [[no_unique_address]] Optional<Config::kFused, QuerySums[Config::kConsumers]> query_sums;
   [[no_unique_address]] Optional<Config::kByKeys, Queries[kColumnStages]> queries;
   [[no_unique_address]] Optional<Config::kSplit, PassedWeights[2]> weights;
@@ -102,12 +107,13 @@ struct BackwardShared {
   tile::Pipeline<1> work_pipeline;
   tile::Pipeline<kRowStages> row_pipeline;
   tile::Pipeline<kColumnStages> column_pipeline;
+  tile::Pipeline<1> mixing_pipeline;  // only for its release
   tile::Pipeline<1> sums_pipeline;
   [[no_unique_address]] Optional<Config::kSplit, tile::Pipeline<2>> weights_pipeline;
   ptx::Mbarrier d_scores_stored[2];
   ptx::Mbarrier landed;  // for blocks whose dead keys are zeroed before the consumers see them
 
-  static constexpr int kRowLoads = Config::kMakesScoring ? 2 : 1;
+  static constexpr int kRowLoads = Config::kFindsStatistics ? 3 : Config::kMakesScoring ? 2 : 1;
   static constexpr int kColumnLoads = 2;
 
   ATTENTILE_DEVICE void init_barriers() {
@@ -117,6 +123,7 @@ struct BackwardShared {
     column_pipeline.init(Config::kConsumerWarps, kColumnLoads + (Config::kByKeys ? 1 : 0));
     for (ptx::Mbarrier& barrier : d_scores_stored)
       ptx::mbarrier_init(barrier, Config::kConsumerWarps);
+    mixing_pipeline.init(Config::kConsumerWarps);
     sums_pipeline.init(1, Config::kConsumerWarps);
     if constexpr (Config::kSplit) {
       weights_pipeline.init(Config::kConsumerWarps / 2, Config::kConsumerWarps / 2);

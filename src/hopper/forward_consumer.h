@@ -78,6 +78,12 @@ class ForwardConsumer {
     Scores scores;
     start_both(scores, accumulate);
     finish_scores<1>(scores);
+    if constexpr (Config::kShortOutputProduct && !Config::kGeneral) {
+      finish_output();
+      softmax_.weigh(scores, params_.softmax_scale, weights_);
+      if (softmax_.owes_rescale()) softmax_.rescale(output_);
+      return;
+    }
     softmax_.update(scores, params_.softmax_scale);
     if constexpr (!Config::kShortOutputProduct) {
       softmax_.exponentiate(scores, params_.softmax_scale);

@@ -33,8 +33,8 @@ struct ForwardConfig
   // Of a block, the keys that one warp gathers. The last warp may have fewer.
   static constexpr int kLoaderKeys = round_up(ceil_div(kKeys, kLoaderWarps), 8);
 
-  // A short P·V has ended once the maxima are known. Waiting for it then frees the weights'
-  // registers, so that rounding runs in the shadow of the exponentials.
+  // A short P·V ends soon after Q·Kᵀ. Waiting for it frees the weights' registers, so that rounding
+  // runs in the shadow of the exponentials, and the scores outlive both: see OnlineSoftmax::weigh.
   static constexpr bool kShortOutputProduct = kKeys * Row::kShape.tile.value_dim <= 128 * 96;
 };
 

@@ -126,7 +126,8 @@ class WideScorer {
     const bool is_used = has_rows(work);
     tile::finish<0>(scores);
 
-    // Without rows the scores are zeros, and as weights those draw the least power.
+    // A warp without rows leaves zeros, which draw the least power.
+    tile::Operand<Element, Config::kKeys> weights;
     if (is_used) {
       if (is_plain) {
         scale_plain_scores(scores, params_, k_scale);
@@ -138,11 +139,10 @@ class WideScorer {
               .finish(scores.template columns<32>(32 * word), k_scale, keys[word].live);
         }
       }
-      softmax_.update(scores, params_.softmax_scale);
-      softmax_.exponentiate(scores, params_.softmax_scale);
+      softmax_.weigh(scores, params_.softmax_scale, weights);
+    } else {
+      weights = {};
     }
-    tile::Operand<Element, Config::kKeys> weights;
-    weights.round_from(scores);
     if (!params_.values_are_keys) {
       shared_.release(at_);
       at_.advance();

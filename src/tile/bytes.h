@@ -39,11 +39,15 @@ class ByteOperand {
 
   ATTENTILE_DEVICE uint64_t descriptor(int step, int later_rows = 0) const {
     constexpr uint64_t kEightRowStride = uint64_t{8 * kStepBytes / 16} << 32U;
-    constexpr uint64_t kSwizzle32 = uint64_t{3} << 62U;
     return kSwizzle32 | kEightRowStride | (low_ + (step * kRows + later_rows) * kStepBytes / 16);
   }
 
+  // The first step of an operand in which every eight rows are the first eight.
+  ATTENTILE_DEVICE uint64_t repeating_eight_rows() const { return kSwizzle32 | low_; }
+
  private:
+  static constexpr uint64_t kSwizzle32 = uint64_t{3} << 62U;
+
   uint32_t low_;
 };
 

@@ -35,15 +35,14 @@ ATTENTILE_DEVICE void start_a_bt(Accumulator<kColumns>& result, const Operand<El
   ptx::wgmma_commit();
 }
 
-// The same for an `a` in shared memory whose first columns are also `held` in registers.
+// result = a · bᵀ, for an `a` in shared memory whose first columns are also `held` in registers.
 template <class Element, int kRows, int kColumns, int kHeld, int kDepth>
 ATTENTILE_DEVICE void start_a_bt(Accumulator<kColumns>& result, const Operand<Element, kHeld>& held,
                                  SharedOperand<Element, kRows, kDepth> a,
-                                 SharedOperand<Element, kColumns, kDepth> b, bool accumulate) {
+                                 SharedOperand<Element, kColumns, kDepth> b) {
   ATTENTILE_UNROLL
   for (int step = 0; step < kHeld / 16; ++step) {
-    ptx::wgmma<Element, false>(result.sums, held.words[step], b.columns(step),
-                               accumulate || step > 0);
+    ptx::wgmma<Element, false>(result.sums, held.words[step], b.columns(step), step > 0);
   }
   ATTENTILE_UNROLL
   for (int step = kHeld / 16; step < kDepth / 16; ++step) {

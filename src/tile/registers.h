@@ -44,9 +44,9 @@ constexpr int slot_order(int column) {
   return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2;
 }
 
-ATTENTILE_DEVICE float column_value(const float* in_slot_order, int slot) {
-  const FourSlots four =
-      reinterpret_cast<const FourSlots*>(in_slot_order)[slot / 4 * 4 + ptx::thread_index() % 4];
+ATTENTILE_DEVICE float column_value(const float* in_slot_order, int slot,
+                                    int lane = ptx::thread_index()) {
+  const FourSlots four = reinterpret_cast<const FourSlots*>(in_slot_order)[slot / 4 * 4 + lane % 4];
   return four.at[slot % 4];
 }
 

@@ -1,8 +1,8 @@
 // Online softmax over the blocks of a row, with a lazy maximum.
 //
 // Weights are taken against a reference score that moves only when a score exceeds it by a factor
-// of 16 in weight. So most blocks need no shuffle and no rescaling of the output. Whether a row's
-// reference moves depends on that row alone.
+// of 16 or more in weight. So most blocks need no shuffle and no rescaling of the output. Whether a
+// row's reference moves depends on that row alone.
 #pragma once
 
 #include "core/numeric.h"
@@ -53,17 +53,33 @@ class OnlineSoftmax {
   ATTENTILE_DEVICE void update(Accumulator<kColumns>& scores, const SoftmaxScale& scale) {
     const float highest[kThreadRows] = {thread_max(scores, 0), thread_max(scores, 1)};
     moved_ = ptx::any_lane(highest[0] > limit_[0] || highest[1] > limit_[1]);
+    if (moved_) move_references(scores, scale, highest);
+  }
+
+  // update(), exponentiate() and the rounding in one, for a kernel with registers for scores and
+  // weights at once. It finds no maxima unless the weights' sums show that one is far too large.
+  template <class Element, int kColumns>
+  ATTENTILE_DEVICE void weigh(Accumulator<kColumns>& scores, const SoftmaxScale& scale,
+                              Operand<Element, kColumns>& weights) {
+    constexpr float kLargestSum = 16.0F * Accumulator<kColumns>::kSlots;
+    float sums[kThreadRows];
+    round_weights(scores, scale, weights, sums);
+    const auto is_unfit = [&](int row) {
+      return sums[row] > kLargestSum || limit_[row] == -kInfinity;
+    };
+    moved_ = ptx::any_lane(is_unfit(0) || is_unfit(1));
     if (moved_) {
+      float highest[kThreadRows];
       ATTENTILE_UNROLL
       for (int row = 0; row < kThreadRows; ++row) {
-        const float top = quad_max(highest[row]);
-        const bool moves = top > reference_[row] + scale.headroom;
-        factor_[row] = moves ? ptx::exp2((reference_[row] - top) * scale.to_exponent) : 1.0F;
-        if (moves) reference_[row] = top;
-        sum_[row] *= factor_[row];
+        const bool quad_is_unfit = quad_max(is_unfit(row) ? 1.0F : 0.0F) > 0;
+        highest[row] = quad_is_unfit ? thread_max(scores, row) : -kInfinity;
       }
-      adopt_references(scores, scale);
+      move_references(scores, scale, highest);
+      round_weights(scores, scale, weights, sums);
     }
+    sum_[0] += sums[0];
+    sum_[1] += sums[1];
   }
 
   // Turns the block that start() or update() has seen into weights.
@@ -101,6 +117,38 @@ class OnlineSoftmax {
  private:
   // Beyond this exponent, the rounding of reference * scale would show in the weights.
   static constexpr float kLargestFoldedOffset = 4096;
+
+  template <int kColumns>
+  ATTENTILE_DEVICE void move_references(Accumulator<kColumns>& scores, const SoftmaxScale& scale,
+                                        const float (&highest)[kThreadRows]) {
+    ATTENTILE_UNROLL
+    for (int row = 0; row < kThreadRows; ++row) {
+      const float top = quad_max(highest[row]);
+      const bool moves = top > reference_[row] + scale.headroom;
+      factor_[row] = moves ? ptx::exp2((reference_[row] - top) * scale.to_exponent) : 1.0F;
+      if (moves) reference_[row] = top;
+      sum_[row] *= factor_[row];
+    }
+    adopt_references(scores, scale);
+  }
+
+  template <class Element, int kColumns>
+  ATTENTILE_DEVICE void round_weights(const Accumulator<kColumns>& scores,
+                                      const SoftmaxScale& scale,
+                                      Operand<Element, kColumns>& weights,
+                                      float (&sums)[kThreadRows]) const {
+    sums[0] = sums[1] = -0.0F;
+    ATTENTILE_UNROLL
+    for (int i = 0; i < kColumns / 4; ++i) {
+      const auto weight = [&](int next) {
+        return ptx::exp2(ptx::fma(scores.sums[2 * i + next], scale.to_exponent, offset_[i % 2]));
+      };
+      const float pair[] = {weight(0), weight(1)};
+      sums[i % 2] = sums[i % 2] + pair[0] + pair[1];
+      weights.words[i / 4][i % 4] = ptx::pack<Element>(pair[0], pair[1]);
+      ptx::pin(weights.words[i / 4][i % 4]);
+    }
+  }
 
   // A reference is normally folded into the exponent's multiply-add. A huge one is subtracted here
   // instead, and its limit of -inf brings each later block of the row back here.
