@@ -130,3 +130,18 @@ def test_repeated_calls_give_the_same_bits(is_packed, monkeypatch):
     for repeat in range(repeats):
         monkeypatch.setenv("ATTENTILE_EMULATOR_SEED", str(repeat))
         assert_same(run(q, k, v, causal=True, **options), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("sizes", [(64, 64), (512, 512)], ids=str)
+def test_each_row_follows_its_own_rise(sizes, dtype):
+    """Weights stay small, outgrow FP16 or overflow FP32, and no row's bits feel another's."""
+    q, k, v = batched(1, 48, 700, heads=(1, 1), sizes=sizes, dtype=dtype)
+    k[..., 0] = (torch.arange(700, device=k.device) // 150)[:, None]
+    rises = torch.tensor([0.0, 2, 4, 7, 13, 100, -100, 9000], device=q.device).repeat(6)
+    calm = q.clone()
+    q[0, :, 0, 0] = rises * 4
+    scale = 0.25 if sizes[0] == 64 else 0.125
+    out, _ = check(q, k, v, scale=scale)
+    calm[:, 2::8] = q[:, 2::8]
+    assert_same(run(calm, k, v, scale=scale)[0][:, 2::8], out[:, 2::8])
