@@ -1,6 +1,9 @@
 """What the benchmark says of a whole run, in the terminal and as a page. The times are made up."""
 
+from functools import partial
+
 import pytest
+import torch
 from markdown_it import MarkdownIt
 
 from attentile._bench import runner
@@ -71,6 +74,25 @@ def test_only_hoppers_kernels_are_set_against_recorded_times(backend, best_peer,
     result = Result("prefill-2k", {}, "NVIDIA H200")
     runner.add_times(result, dict, 1, lambda _: None)
     assert result.best_peer == best_peer
+
+
+def test_a_compiled_peer_is_compiled_for_every_row():
+    graphs = []
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def peer(x):
+        return x + 1
+
+    def make_timers(size):
+        torch.compile(peer, backend=count, dynamic=False)(torch.zeros(size))
+        return {}
+
+    for size in range(2, 14):
+        runner.add_times(Result("row", {}), partial(make_timers, size), 1, lambda _: None)
+    assert len(graphs) == 12
 
 
 def test_a_rows_ceilings_do_not_depend_on_the_rows_beside_it(monkeypatch, tmp_path):

@@ -66,6 +66,7 @@ def add_times(
     on_step: Callable[[str], None],
 ) -> None:
     """Gives `result` its times, and the target that they are set against."""
+    torch.compiler.reset()  # Past eight shapes, a compiled peer would silently run uncompiled.
     try:
         timers = make_timers()
         on_step("timing")
