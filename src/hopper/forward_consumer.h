@@ -85,16 +85,14 @@ class ForwardConsumer {
       return;
     }
     softmax_.update(scores, params_.softmax_scale);
-    if constexpr (!Config::kShortOutputProduct) {
+    // Always taken. The branch keeps ptxas from lifting the wait for P·V above the exponentials.
+    if (!Config::kShortOutputProduct && params_.softmax_scale.to_exponent != 0) {
       softmax_.exponentiate(scores, params_.softmax_scale);
       scores.pin();
     }
-    // This branch also keeps ptxas from lifting the wait for P·V above the exponentials.
-    if (softmax_.owes_rescale()) {
-      tile::finish<0>(output_);
-      softmax_.rescale(output_);
-    }
+    // All warps must wait at one instruction, whether they rescale or not.
     finish_output();
+    if (softmax_.owes_rescale()) softmax_.rescale(output_);
     if constexpr (Config::kShortOutputProduct) softmax_.exponentiate(scores, params_.softmax_scale);
     round_weights(scores);
   }

@@ -401,6 +401,12 @@ TEST(Wgmma, TakesTheWholeWarpgroupInStep) {
   expect_wgmma_fault("for the rest of the warpgroup", [](Shared& shared, Sums& sums, int thread) {
     if (thread < 96) start_product(sums, describe(shared));
   });
+  expect_wgmma_fault("more or fewer wgmma_waits", [](Shared& shared, Sums& sums, int thread) {
+    start_product(sums, describe(shared));
+    if (thread < 32) ptx::wgmma_wait<0>();
+    ptx::wgmma_wait<0>();
+    start_product(sums, describe(shared));
+  });
 }
 
 TEST(Wgmma, ChecksItsDescriptors) {

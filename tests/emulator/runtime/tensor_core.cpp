@@ -79,7 +79,7 @@ void TensorCore::issue(Thread& self, const Product& product, float* registers,
   if (number == retired_ + std::ssize(in_flight_)) {
     Accumulator& accumulator = accumulator_at(thread, registers, columns);
     accumulator.last_product = number;
-    in_flight_.push_back({product, progress.groups, &accumulator, 0, {}, {}});
+    in_flight_.push_back({product, progress.groups, progress.waits, &accumulator, 0, {}, {}});
   }
   InFlight& entry = in_flight_[number - retired_];
   Accumulator& accumulator = *entry.accumulator;
@@ -87,6 +87,9 @@ void TensorCore::issue(Thread& self, const Product& product, float* registers,
   if (entry.product != product || entry.group != progress.groups ||
       (!opens_chain && accumulator.registers[thread] != registers)) {
     fault("its wgmma differs from that of other threads of its warpgroup");
+  }
+  if (entry.earlier_waits != progress.waits) {
+    fault("it has made more or fewer wgmma_waits than other threads of its warpgroup");
   }
 
   if (opens_chain) {
@@ -109,6 +112,7 @@ void TensorCore::issue(Thread& self, const Product& product, float* registers,
 void TensorCore::wait(Thread& self, int pending_groups) {
   Progress& progress = progress_[place_of(self)];
   progress.fenced = false;
+  ++progress.waits;
   const int64_t groups = progress.groups - pending_groups;
   if (!is_busy_for(self) || in_flight_.front().group >= groups) return;
   if (waiters_ > 0 && awaited_groups_ != groups) {

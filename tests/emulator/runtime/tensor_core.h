@@ -36,6 +36,7 @@ class TensorCore {
   struct InFlight {
     Product product;
     int64_t group;
+    int64_t earlier_waits;
     Accumulator* accumulator;
     int issuers;
     RegisterOperand a_words;
@@ -45,6 +46,7 @@ class TensorCore {
   struct Progress {
     int64_t products = 0;
     int64_t groups = 0;
+    int64_t waits = 0;
     bool fenced = false;
   };
 
