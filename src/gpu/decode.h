@@ -1,10 +1,10 @@
 // Attention for few rows and head sizes up to 256, on both back ends. Only
 // Hopper's uses TMA and clusters.
 //
-// Roles. Warp 0 schedules (share_walk.h), and three or four warps load K and V (decode_loader.h). The
-// consumer warps (decode_consumer.h) divide each stage's keys among them. Each runs its own softmax
-// over 16 rows by mma.sync, so they meet only at a work's end, to join their sums. With more rows,
-// several take the same keys.
+// Roles. Warp 0 schedules (share_walk.h), and three or four warps load K and V (decode_loader.h).
+// The consumer warps (decode_consumer.h) divide each stage's keys among them. Each runs its own
+// softmax over 16 rows by mma.sync, so they meet only at a work's end, to join their sums. With
+// more rows, several take the same keys.
 //
 // Memory. Three stages of 64 or 32 KiB. A work's last stage is reused for the join.
 //

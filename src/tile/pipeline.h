@@ -63,7 +63,8 @@ class Pipeline {
   // For a pair of blocks that each fill a part of both rings.
   ATTENTILE_DEVICE void release_in_pair(Cursor<kStages> at) {
     release(at);
-    if (ptx::elect_one()) ptx::mbarrier_arrive_remote(empty_[at.stage()], ptx::rank_in_cluster() ^ 1);
+    if (ptx::elect_one())
+      ptx::mbarrier_arrive_remote(empty_[at.stage()], ptx::rank_in_cluster() ^ 1);
   }
 
  private:
