@@ -59,9 +59,61 @@ def c_facts(text):
         yield name, [f"pointer to {result} ({parameters})"]
 
 
+def public_heads(text):
+    """The text ahead of each public definition's body, with the scopes around it."""
+    text = " ".join(re.sub(r"//.*|^#.*", " ", text, flags=re.M).split())
+    scopes, head = [], ""  # a scope is [name, whether what it now declares is public]
+    for token in re.findall(r"= {}|\b(?:public|protected|private):|[{};]|.", text):
+        if token in ("public:", "protected:", "private:"):
+            scopes[-1][1] = token == "public:"
+        elif token == "{":
+            if all(is_public for _, is_public in scopes):
+                yield [name for name, _ in scopes], head.strip()
+            kind, name = [*head.split(), "", ""][:2]
+            scopes.append([name, kind in ("namespace", "struct")])
+        elif token == "}":
+            scopes.pop()
+        elif token != ";":
+            head += token
+            continue
+        elif head.strip() and all(is_public for _, is_public in scopes):
+            raise ValueError(f"only definitions can be pinned, and not `{head.strip()}`")
+        head = ""
+
+
+def cpp_function_facts(head):
+    """A function may gain parameters that have defaults, and promises such as noexcept."""
+    head = re.sub(r"\) : .*", ")", head).replace("/*", "").replace("*/", "")
+    before, name, parameters, after = re.fullmatch(r"(.*?)(\w+)\((.*)\)(.*)", head).groups()
+    result = re.sub(r"\b(inline|constexpr|explicit) ", "", before).strip()
+    facts = [f"returns {result}"] if result else [] if "explicit" in before else ["implicit"]
+    facts += [*re.findall("constexpr", before), *after.split()]
+    parameters = [x.strip() for x in re.findall(r"(?:\(.*?\)|[^,])+", parameters)]
+    facts.append(f"needs {sum('=' not in x for x in parameters)}")
+    for place, parameter in enumerate(parameters):
+        declaration, *default = parameter.split(" = ")
+        kind = re.sub(r" \w+$|(?<=\(\*)\w+", "", declaration)
+        facts.append("=".join([f"{place}:{kind}", *default]))
+    return name, facts
+
+
+def cpp_facts(text):
+    for scopes, head in public_heads(text):
+        if found := re.fullmatch(r"(?:class|struct) (\w+)(?: : (.*))?", head):
+            yield "::".join([*scopes, found[1]]), [found[2] or "exists"]
+        elif not head.startswith("namespace "):
+            name, facts = cpp_function_facts(head)
+            yield "::".join([*scopes, name]), facts
+
+
+def header_facts():
+    for path in sorted(HEADERS.iterdir()):
+        yield f"attentile/{path.name}", ["exists"]
+        yield from (c_facts if path.suffix == ".h" else cpp_facts)(path.read_text())
+
+
 def current():
-    headers = [pair for path in sorted(HEADERS.glob("*.h")) for pair in c_facts(path.read_text())]
-    return dict([*python_facts(), *headers])
+    return dict([*python_facts(), *header_facts()])
 
 
 def pinned():

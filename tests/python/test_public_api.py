@@ -8,7 +8,7 @@ import pytest
 import public_api
 from attentile import _library
 from harness import cpu_only
-from public_api import c_facts, missing, signature_facts
+from public_api import c_facts, cpp_facts, missing, signature_facts
 
 pytestmark = cpu_only
 
@@ -65,3 +65,47 @@ def test_which_changes_of_a_header_are_breaks(old, new, breaks):
         ATTENTILE_API void run(const p* problem, size_t bytes);
     """
     assert bool(missing(dict(c_facts(header)), dict(c_facts(header.replace(old, new))))) == breaks
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "breaks"),
+    [
+        ("size_t bytes", "size_t size", False),
+        ("size_t bytes", "int bytes", True),
+        ("s = {})", "s = {}, int more = 0)", False),
+        ("s = {})", "s)", True),
+        ("const {", "const noexcept {", False),
+        ("const {", "{", True),
+        ("constexpr", "inline", True),
+        ("int twice", "long twice", True),
+        ("(*task)(void*, int)", "(*job)(void*, int)", False),
+        ("(*task)(void*, int)", "(*task)(void*)", True),
+        ("Plan(int a", "explicit Plan(int a", True),
+        ("public Base", "private Base", True),
+        ("  void run", "private: void run", True),
+        ("void help()", "int assist()", False),
+        ("a_(a + b)", "a_(b)", False),
+    ],
+)
+def test_which_changes_of_a_cpp_header_are_breaks(old, new, breaks):
+    header = """
+        namespace n {
+        constexpr int twice(int x, void (*task)(void*, int)) { return 2 * x; }
+        class Plan : public Base {
+         public:
+          Plan(int a, int b) : a_(a + b) {}
+          void run(size_t bytes, const stream& s = {}) const { if (bytes) { help(); } }
+         private:
+          void help() {}
+          int a_;
+        };
+        }  // namespace n
+    """
+    assert old in header
+    first, later = dict(cpp_facts(header)), dict(cpp_facts(header.replace(old, new)))
+    assert bool(missing(first, later)) == breaks
+
+
+def test_a_public_cpp_declaration_that_cannot_be_pinned_is_not_passed_over():
+    with pytest.raises(ValueError, match="using Size = int"):
+        dict(cpp_facts("namespace n { using Size = int; }"))
