@@ -8,8 +8,13 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+from torch._C import (
+    _are_functorch_transforms_active,
+    _AutoDispatchBelowAutograd,
+    _dispatch_call_boxed,
+)
 from torch.autograd import forward_ad
+from torch.overrides import has_torch_function
 
 from attentile import _ops
 from attentile._ops import Call
@@ -20,7 +25,7 @@ _OTHER_TENSORS = slice(Call._fields.index("deterministic") + 1, Call._fields.ind
 
 
 def attention(call: Call, out: Tensor | None, workspace: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Runs the forward operator, and returns (output, LSE)."""
+    """Runs the forward operator, and returns (output, LSE). Ignore an LSE not asked for."""
     if out is None:
         if workspace is None:
             return _ops.attention(*call) if is_traced() else _forward(call)
@@ -98,12 +103,28 @@ def _refuse_tangents(*arguments: object) -> None:
             )
 
 
+def _below_autograd(operator: Any, arguments: tuple[Any, ...]) -> Any:
+    with _AutoDispatchBelowAutograd():
+        # Calling the operator would make the same check, but far more slowly.
+        if has_torch_function(arguments):
+            return operator(*arguments)
+        return _dispatch_call_boxed(operator._handle, *arguments)
+
+
 def _forward(call: Call) -> tuple[Tensor, Tensor]:
     if not needs_gradient(call):
-        with _AutoDispatchBelowAutograd():
-            return _ops.attention(*call)  # type: ignore[no-any-return]
-    out, lse = _Attention.apply(*call[:3], call.sinks, call.key_bias, call.mask, call)  # type: ignore[no-untyped-call]
-    return out, lse if call.return_lse else lse.new_empty(0)
+        return _below_autograd(_ops.attention, call)  # type: ignore[no-any-return]
+    inputs: tuple[Any, ...] = call[:3]
+    if call.sinks is not None or call.key_bias is not None or call.mask is not None:
+        inputs += (call.sinks, call.key_bias, call.mask)
+    return _Attention.apply(call, *inputs)  # type: ignore[no-untyped-call, no-any-return]
+
+
+def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
+    call = Call(*arguments)
+    out, lse = _forward(call)
+    was_kept_for_backward = lse.requires_grad and not call.return_lse
+    return out, lse.new_empty(0) if was_kept_for_backward else lse
 
 
 def _run_into(out: Tensor, workspace: Tensor | None, call: Call) -> Any:
@@ -125,20 +146,17 @@ def _backward(*arguments: object) -> Any:
         _refuse_tangents(*arguments)
     if torch.is_grad_enabled():
         return _Gradients.apply(*arguments)  # type: ignore[no-untyped-call]
-    with _AutoDispatchBelowAutograd():
-        return _ops.attention_backward(*arguments)
+    return _below_autograd(_ops.attention_backward, arguments)
 
 
 class _Attention(torch.autograd.Function):
-    """Takes the inputs that have gradients, and then the whole call."""
+    """Takes the call, then q, k and v, and then sinks, key_bias and mask unless all are None."""
 
     @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
-        call: Call = inputs[-1]
+    def forward(ctx: Any, call: Call, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
         ctx.options, ctx.deterministic = call[_OPTIONS], call.deterministic
         tensors: Any = call[_OTHER_TENSORS]
-        with _AutoDispatchBelowAutograd():
-            out, lse = _ops.attention(*call[:3], True, *call[4:])
+        out, lse = _below_autograd(_ops.attention, (*call[:3], True, *call[4:]))
         ctx.save_for_backward(out, lse, *call[:3], *tensors)
         ctx.set_materialize_grads(False)
         return out, lse
@@ -154,17 +172,15 @@ class _Attention(torch.autograd.Function):
         run = _ops.attention_backward if is_traced() else _backward
         try:
             gradients = run(
-                d_out, d_lse, out, lse, *wanted[3:6],
+                d_out, d_lse, out, lse, *(wanted[4:] or (False, False, False)),
                 q, k, v, True, *ctx.options, deterministic, *tensors,
             )  # fmt: skip
         except (RuntimeError, ValueError) as error:
             _ops.raise_if_refused(error)
             raise
         # Autograd casts each to its input's dtype, and sums the mask's down to the mask's shape.
-        return (
-            *[x if needed else None for x, needed in zip(gradients, wanted, strict=False)],
-            None,
-        )
+        pairs = zip(gradients, wanted[1:], strict=False)
+        return None, *[gradient if needed else None for gradient, needed in pairs]
 
 
 class _Gradients(torch.autograd.Function):
@@ -183,7 +199,7 @@ class _Gradients(torch.autograd.Function):
 
 
 _kernels = torch.library.Library("attentile", "IMPL", "Autograd")
-_kernels.impl("attention", lambda *arguments: _forward(Call(*arguments)))
+_kernels.impl("attention", _forward_kernel)
 _kernels.impl("attention_out", lambda out, *arguments: _forward_into(out, None, Call(*arguments)))
 _kernels.impl(
     "attention_in_workspace",

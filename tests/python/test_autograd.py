@@ -127,6 +127,23 @@ def test_direct_call_of_the_operator():
     assert_same(train(lambda *x: _ops.attention(*x)[0], inputs), train(attentile.attention, inputs))
 
 
+@pytest.mark.parametrize("learns", [False, True])
+def test_a_subclass_meets_the_operator(learns):
+    seen = []
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    q, k, v = batched(2, 9, 30)
+    out = attentile.attention(q, k, v.as_subclass(Watched).requires_grad_(learns))
+    assert _ops.attention in seen
+    assert type(out) is Watched
+    assert_same(out.as_subclass(torch.Tensor), attentile.attention(q, k, v))
+
+
 def test_compile():
     inputs = learned_inputs()
     assert_same(train(compiled(layer), inputs), train(layer, inputs))
