@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 from torch._C import (
     _any_requires_grad,
-    _AutoDispatchBelowAutograd,
     _dispatch_call_boxed,
     _increment_version,
 )
@@ -126,8 +125,7 @@ def _refuse_gradients(*tensors: Tensor | None) -> None:
 def _write(*arguments: Any) -> None:
     """The operator's autograd kernel."""
     _refuse_gradients(*arguments[:4])
-    with _AutoDispatchBelowAutograd():
-        _append_kv(*arguments)
+    _ops.below_autograd(_append_kv, arguments)
     _mark_written(*arguments[:2])
 
 

@@ -8,13 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _are_functorch_transforms_active,
-    _AutoDispatchBelowAutograd,
-    _dispatch_call_boxed,
-)
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
-from torch.overrides import has_torch_function
 
 from attentile import _ops
 from attentile._ops import Call
@@ -32,7 +27,8 @@ def attention(call: Call, out: Tensor | None, workspace: Tensor | None) -> tuple
         out = call.new_out()
     if not is_traced():
         return out, _forward_into(out, workspace, call)
-    return out, _run_into(out, workspace, call)
+    operator, arguments = _operator_into(out, workspace, call)
+    return out, operator(*arguments)
 
 
 def needs_gradient(call: Call, out: Tensor | None = None, workspace: Tensor | None = None) -> bool:
@@ -103,17 +99,9 @@ def _refuse_tangents(*arguments: object) -> None:
             )
 
 
-def _below_autograd(operator: Any, arguments: tuple[Any, ...]) -> Any:
-    with _AutoDispatchBelowAutograd():
-        # Calling the operator would make the same check, but far more slowly.
-        if has_torch_function(arguments):
-            return operator(*arguments)
-        return _dispatch_call_boxed(operator._handle, *arguments)
-
-
 def _forward(call: Call) -> tuple[Tensor, Tensor]:
     if not needs_gradient(call):
-        return _below_autograd(_ops.attention, call)  # type: ignore[no-any-return]
+        return _ops.below_autograd(_ops.attention, call)  # type: ignore[no-any-return]
     inputs: tuple[Any, ...] = call[:3]
     if call.sinks is not None or call.key_bias is not None or call.mask is not None:
         inputs += (call.sinks, call.key_bias, call.mask)
@@ -127,16 +115,16 @@ def _forward_kernel(*arguments: Any) -> tuple[Tensor, Tensor]:
     return out, lse.new_empty(0) if was_kept_for_backward else lse
 
 
-def _run_into(out: Tensor, workspace: Tensor | None, call: Call) -> Any:
+def _operator_into(out: Tensor, workspace: Tensor | None, call: Call) -> tuple[Any, Any]:
+    """The operator that writes to these, and its arguments."""
     if workspace is None:
-        return _ops.attention_out(out, *call)
-    return _ops.attention_in_workspace(out, workspace, *call)
+        return _ops.attention_out, (out, *call)
+    return _ops.attention_in_workspace, (out, workspace, *call)
 
 
 def _forward_into(out: Tensor, workspace: Tensor | None, call: Call) -> Tensor:
     needs_gradient(call, out, workspace)
-    with _AutoDispatchBelowAutograd():
-        lse: Tensor = _run_into(out, workspace, call)
+    lse: Tensor = _ops.below_autograd(*_operator_into(out, workspace, call))
     torch.autograd.graph.increment_version(out)
     return lse
 
@@ -146,7 +134,7 @@ def _backward(*arguments: object) -> Any:
         _refuse_tangents(*arguments)
     if torch.is_grad_enabled():
         return _Gradients.apply(*arguments)  # type: ignore[no-untyped-call]
-    return _below_autograd(_ops.attention_backward, arguments)
+    return _ops.below_autograd(_ops.attention_backward, arguments)
 
 
 class _Attention(torch.autograd.Function):
@@ -156,7 +144,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, call: Call, *inputs: Tensor | None) -> tuple[Tensor, Tensor]:
         ctx.options, ctx.deterministic = call[_OPTIONS], call.deterministic
         tensors: Any = call[_OTHER_TENSORS]
-        out, lse = _below_autograd(_ops.attention, (*call[:3], True, *call[4:]))
+        out, lse = _ops.below_autograd(_ops.attention, (*call[:3], True, *call[4:]))
         ctx.save_for_backward(out, lse, *call[:3], *tensors)
         ctx.set_materialize_grads(False)
         return out, lse

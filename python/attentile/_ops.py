@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C import _AutoDispatchBelowAutograd, _dispatch_call_boxed
+from torch.overrides import has_torch_function
 
 from attentile._library import ops
 
@@ -81,6 +83,15 @@ class Call(NamedTuple):
         return self.q.new_empty(
             (*self.q.shape[:-1], *width), dtype=dtype or self.default_out_dtype()
         )
+
+
+def below_autograd(operator: Any, arguments: tuple[Any, ...]) -> Any:
+    """Runs an operator, past its autograd kernel. No argument may be a list of tensors."""
+    with _AutoDispatchBelowAutograd():
+        # Calling the operator would make the same check, but far more slowly.
+        if has_torch_function(arguments):
+            return operator(*arguments)
+        return _dispatch_call_boxed(operator._handle, *arguments)
 
 
 def raise_if_refused(error: Exception) -> None:

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _AutoDispatchBelowAutograd
 
 from attentile import _arguments, _autocast, _ops
 from attentile._autograd import is_traced
@@ -109,8 +108,7 @@ def plan(
     if out is None:
         call = _under_autocast(call)
     try:
-        with _AutoDispatchBelowAutograd():
-            description, size = ops.explain_sparse_attention.default(*call)
+        description, size = _ops.below_autograd(ops.explain_sparse_attention.default, call)
     except (RuntimeError, ValueError) as error:
         _ops.raise_if_refused(error)
         raise

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _AutoDispatchBelowAutograd
+from torch._C import _are_functorch_transforms_active
 from torch.autograd import forward_ad
 
 from attentile import _ops
@@ -34,8 +34,7 @@ class Operators:
 
     def attend(self, *arguments: Any) -> Any:
         if not self._needs_gradient(arguments):
-            with _AutoDispatchBelowAutograd():
-                return self.allocating(*arguments)
+            return _ops.below_autograd(self.allocating, arguments)
         call = self.call_type(*arguments)
         out, lse, *others = _Attention.apply(*(call[at] for at in self._inputs), self, call)  # type: ignore[no-untyped-call]
         return out, lse if call.return_lse else lse.new_empty(0), *others
@@ -47,8 +46,7 @@ class Operators:
                 f"{name} was given, and an argument requires grad; a call with {name} has no "
                 f"backward pass, so leave out `{name}` or use torch.no_grad()"
             )
-        with _AutoDispatchBelowAutograd():
-            statistics = self.into(out, workspace, *arguments)
+        statistics = _ops.below_autograd(self.into, (out, workspace, *arguments))
         torch.autograd.graph.increment_version(out if workspace is None else (out, workspace))
         return statistics
 
@@ -56,8 +54,7 @@ class Operators:
         self._refuse_tangents(arguments)
         if torch.is_grad_enabled():
             return _Gradients.apply(self, *arguments)  # type: ignore[no-untyped-call]
-        with _AutoDispatchBelowAutograd():
-            return self.backward(*arguments)
+        return _ops.below_autograd(self.backward, arguments)
 
     def _needs_gradient(self, arguments: tuple[Any, ...], out: Tensor | None = None) -> bool:
         """Whether autograd must record the call. Raises if it asks for a derivative we lack."""
@@ -109,8 +106,7 @@ class _Attention(torch.autograd.Function):
         ctx.operators, call = inputs[-2], inputs[-1]._replace(return_lse=True)
         tensors = {name: x for name, x in call._asdict().items() if isinstance(x, Tensor)}
         ctx.names, ctx.call = list(tensors), call._replace(**dict.fromkeys(tensors))
-        with _AutoDispatchBelowAutograd():
-            out, lse, *others = ctx.operators.allocating(*call)
+        out, lse, *others = _ops.below_autograd(ctx.operators.allocating, call)
         ctx.save_for_backward(out, lse, *tensors.values())
         ctx.mark_non_differentiable(*others)
         ctx.set_materialize_grads(False)

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _AutoDispatchBelowAutograd
 from torch.autograd import forward_ad
 
 from attentile import _arguments, _autocast, _ops
@@ -68,8 +67,8 @@ def two_segment_attention(
 
 def describe(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> str:
     """The plan's description. Runs nothing."""
-    with _AutoDispatchBelowAutograd():
-        return str(ops.explain_two_segment_attention(*_operator_arguments(q, k, v, **options)))
+    arguments = _operator_arguments(q, k, v, **options)
+    return str(_ops.below_autograd(ops.explain_two_segment_attention.default, arguments))
 
 
 def _operator_arguments(
@@ -105,8 +104,7 @@ def _attend(*arguments: Any) -> Any:
             "an argument needs a gradient, but attentile.v4.two_segment_attention is forward only; "
             "use torch.no_grad(), or detach it"
         )
-    with _AutoDispatchBelowAutograd():
-        return _two_segment_attention(*arguments)
+    return _ops.below_autograd(_two_segment_attention, arguments)
 
 
 def _fake(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

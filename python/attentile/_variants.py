@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C import _AutoDispatchBelowAutograd
 from torch.autograd import forward_ad
 
 from attentile import _autograd, _ops
@@ -117,13 +116,11 @@ class Variant:
 
     def _checked_allocating(self, *arguments: object) -> Any:
         self.refuse_derivatives(*arguments)
-        with _AutoDispatchBelowAutograd():
-            return self.allocating(*arguments)
+        return _ops.below_autograd(self.allocating, arguments)
 
     def _checked_into(self, out: Tensor, *arguments: object) -> Any:
         self.refuse_derivatives(out, *arguments)
-        with _AutoDispatchBelowAutograd():
-            lse = self.into(out, *arguments)
+        lse = _ops.below_autograd(self.into, (out, *arguments))
         torch.autograd.graph.increment_version(out)
         return lse
 

@@ -4,7 +4,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _AutoDispatchBelowAutograd
 
 from attentile import _arguments, _attention, _ops
 from attentile._autograd import is_traced
@@ -122,8 +121,7 @@ def _needs_gradient(own: Selection, call: Call) -> bool:
 def _forward(keeps_own_output: bool, with_max: bool, *arguments: Any) -> Any:
     own, call = _split(arguments)
     if not _needs_gradient(own, call):
-        with _AutoDispatchBelowAutograd():
-            return _selection(keeps_own_output, with_max, *arguments)
+        return _ops.below_autograd(_selection, (keeps_own_output, with_max, *arguments))
     out, lse, own_out, largest = _Attention.apply(*_differentiable(own, call), with_max, own, call)  # type: ignore[no-untyped-call]
     return (
         out,
@@ -140,8 +138,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, *inputs: Any) -> Any:
         with_max, own, call = inputs[-3:]
         arguments = (*own, *call._replace(return_lse=True))
-        with _AutoDispatchBelowAutograd():
-            out, lse, own_out, largest = _selection(True, with_max, *arguments)
+        out, lse, own_out, largest = _ops.below_autograd(_selection, (True, with_max, *arguments))
         ctx.others = [None if isinstance(x, Tensor) else x for x in arguments]
         tensors = (x if isinstance(x, Tensor) else None for x in arguments)
         ctx.save_for_backward(out if own.gates is None else own_out, lse, *tensors)
