@@ -86,8 +86,11 @@ def cpp_function_facts(head):
     head = re.sub(r"\) : .*", ")", head).replace("/*", "").replace("*/", "")
     before, name, parameters, after = re.fullmatch(r"(.*?)(\w+)\((.*)\)(.*)", head).groups()
     result = re.sub(r"\b(inline|constexpr|explicit) ", "", before).strip()
-    facts = [f"returns {result}"] if result else [] if "explicit" in before else ["implicit"]
-    facts += [*re.findall("constexpr", before), *after.split()]
+    facts = [*re.findall("constexpr", before), *after.split()]
+    if result:
+        facts.append(f"returns {result}")
+    elif "explicit" not in before:
+        facts.append("implicit")
     parameters = [x.strip() for x in re.findall(r"(?:\(.*?\)|[^,])+", parameters)]
     facts.append(f"needs {sum('=' not in x for x in parameters)}")
     for place, parameter in enumerate(parameters):
