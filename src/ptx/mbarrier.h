@@ -51,9 +51,13 @@ ATTENTILE_DEVICE void mbarrier_arrive_as_warp(Mbarrier& barrier, int arrivals = 
 }
 
 ATTENTILE_DEVICE void mbarrier_arrive_expecting(Mbarrier& barrier, uint32_t bytes) {
+#ifdef ATTENTILE_BEFORE_HOPPER
+  __trap();
+#else
   arrive_with_other_parts(barrier);
   cuda::ptx::mbarrier_arrive_expect_tx(cuda::ptx::sem_release, cuda::ptx::scope_cta,
                                        cuda::ptx::space_shared, &barrier.state, bytes);
+#endif
 }
 
 // Arrives on the barrier at the same place in another block of the cluster.
@@ -63,6 +67,11 @@ ATTENTILE_DEVICE void mbarrier_arrive_remote(Mbarrier& barrier, int rank) {
       "  mbarrier.arrive.shared::cluster.b64 _, [remote], %2; }" ::"r"(shared_address(&barrier)),
       "r"(rank), "n"(kArrivalParts)
       : "memory");
+}
+
+// Whether mbarrier_wait would return at once. The whole warp calls this, and agrees.
+ATTENTILE_DEVICE bool mbarrier_test(Mbarrier& barrier, uint32_t parity) {
+  return any_lane(cuda::ptx::mbarrier_test_wait_parity(&barrier.state, parity));
 }
 
 // Waits until the current phase's parity differs from `parity`. A new barrier's is 0.

@@ -38,6 +38,23 @@ ATTENTILE_DEVICE void copy_to_remote(const void* shared, uint32_t bytes, Mbarrie
       : "memory");
 }
 
+// Writes 16 aligned bytes at that place in the block of that rank, whose own barrier counts them.
+ATTENTILE_DEVICE void store_to_remote(void* shared, const float (&values)[4], Mbarrier& barrier,
+                                      int rank) {
+#ifdef ATTENTILE_BEFORE_HOPPER
+  __trap();
+#else
+  asm volatile(
+      "{ .reg .b32 target, barrier;\n"
+      "mapa.shared::cluster.u32 target, %0, %2; mapa.shared::cluster.u32 barrier, %1, %2;\n"
+      "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [target], {%3, %4, %5, %6}, [barrier]; }" ::"r"(shared_address(shared)),
+      "r"(shared_address(&barrier)), "r"(rank), "f"(values[0]), "f"(values[1]), "f"(values[2]),
+      "f"(values[3])
+      : "memory");
+#endif
+}
+
 // A sync_cluster that orders only each block's writes to its own shared memory, and so does not
 // wait for a fence across the whole card.
 ATTENTILE_DEVICE void share_with_cluster() {

@@ -56,8 +56,13 @@ class Pipeline {
 
   ATTENTILE_DEVICE void wait_full(Cursor<kStages> at) { ptx::mbarrier_wait(full(at), at.parity()); }
 
-  ATTENTILE_DEVICE void release(Cursor<kStages> at) {
-    ptx::mbarrier_arrive_as_warp(empty_[at.stage()]);
+  ATTENTILE_DEVICE bool is_full(Cursor<kStages> at) {
+    return ptx::mbarrier_test(full(at), at.parity());
+  }
+
+  // For this warp, and for any others that it stands in for.
+  ATTENTILE_DEVICE void release(Cursor<kStages> at, int warps = 1) {
+    ptx::mbarrier_arrive_as_warp(empty_[at.stage()], warps);
   }
 
   // For a pair of blocks that each fill a part of both rings.
@@ -100,6 +105,13 @@ class Turns {
   ATTENTILE_DEVICE bool is_last() const { return team_ / kTeams == kWarpgroups - 1; }
 
   int team_;
+};
+
+struct NoTurns {
+  ATTENTILE_DEVICE explicit NoTurns(int /*team*/) {}
+  ATTENTILE_DEVICE void take() const {}
+  ATTENTILE_DEVICE void pass() const {}
+  ATTENTILE_DEVICE void end() const {}
 };
 
 }  // namespace attentile::tile

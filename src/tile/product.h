@@ -35,6 +35,21 @@ ATTENTILE_DEVICE void start_a_bt(Accumulator<kColumns>& result, const Operand<El
   ptx::wgmma_commit();
 }
 
+// result += a · bᵀ, as two groups with their own fences, between which it calls midway()
+template <class Element, int kColumns, int kDepth, class Midway>
+ATTENTILE_DEVICE void start_a_bt_in_two(Accumulator<kColumns>& result,
+                                        const Operand<Element, kDepth>& a,
+                                        SharedTile<Element, kColumns, kDepth>& b, Midway midway) {
+  constexpr int kHalf = kDepth / 2;
+  ATTENTILE_UNROLL
+  for (int first = 0; first < kDepth; first += kHalf) {
+    if (first > 0) midway();
+    ptx::wgmma_fence();
+    start_a_bt(result, a.template columns<kHalf>(first), b.template columns<kHalf>(first).operand(),
+               true);
+  }
+}
+
 // result = a · bᵀ, for an `a` in shared memory whose first columns are also `held` in registers.
 template <class Element, int kRows, int kColumns, int kHeld, int kDepth>
 ATTENTILE_DEVICE void start_a_bt(Accumulator<kColumns>& result, const Operand<Element, kHeld>& held,

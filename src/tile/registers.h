@@ -116,6 +116,12 @@ struct Operand {
 
   uint32_t words[kSteps][4];
 
+  // kCount columns from `first`, a multiple of 16 known at compile time.
+  template <int kCount>
+  ATTENTILE_DEVICE const Operand<Element, kCount>& columns(int first) const {
+    return reinterpret_cast<const Operand<Element, kCount>&>(words[first / 16]);
+  }
+
   ATTENTILE_DEVICE void round_from(const Accumulator<kColumns>& source) {
     ATTENTILE_UNROLL
     for (int i = 0; i < 4 * kSteps; ++i) {

@@ -44,6 +44,23 @@ TEST_F(Mbarrier, PhasesAlternateRoundARing) {
             tabulate(64 * kRounds, [](int i) { return 100 + i / 64; }));
 }
 
+ATTENTILE_KERNEL(32) void test_three_phases(int* out) {
+  auto& barrier = ptx::shared_storage<ptx::Mbarrier>();
+  if (ptx::thread_index() == 0) ptx::mbarrier_init(barrier, 1);
+  for (int phase = 0; phase < 3; ++phase) {
+    ptx::sync_block();
+    const int passed =
+        (ptx::mbarrier_test(barrier, 0) ? 1 : 0) + (ptx::mbarrier_test(barrier, 1) ? 2 : 0);
+    out[32 * phase + ptx::thread_index()] = passed;
+    ptx::mbarrier_arrive_as_warp(barrier);
+  }
+}
+
+TEST_F(Mbarrier, ATestTellsWhichWaitWouldPass) {
+  EXPECT_EQ(output_of<test_three_phases>({1, 32, sizeof(ptx::Mbarrier)}, 96),
+            tabulate(96, [](int i) { return i / 32 == 1 ? 1 : 2; }));
+}
+
 struct Posted {
   ptx::Mbarrier full;
   int values[32];

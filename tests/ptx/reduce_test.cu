@@ -70,4 +70,34 @@ TEST_F(Remote, ReadsAnotherBlocksSharedMemory) {
             }));
 }
 
+struct Inbox {
+  alignas(16) float fours[32][4];
+  ptx::Mbarrier landed;
+};
+
+// Each lane sends to the block whose rank is its own index modulo 2, which may be its own.
+ATTENTILE_KERNEL(32) void send_fours(float* out) {
+  auto& inbox = ptx::shared_storage<Inbox>();
+  const int lane = ptx::thread_index();
+  const int rank = ptx::rank_in_cluster();
+  if (lane == 0) {
+    ptx::mbarrier_init(inbox.landed, 1);
+    ptx::fence_mbarrier_init();
+    ptx::mbarrier_arrive_expecting(inbox.landed, sizeof(inbox.fours));
+  }
+  ptx::share_with_cluster();
+  const int place = 16 * rank + lane / 2;
+  const auto first = static_cast<float>(128 * (lane % 2) + 4 * place);
+  ptx::store_to_remote(inbox.fours[place], {first, first + 1, first + 2, first + 3}, inbox.landed,
+                       lane % 2);
+  ptx::mbarrier_wait(inbox.landed, 0);
+  for (int i = 0; i < 4; ++i) out[128 * rank + 4 * lane + i] = inbox.fours[lane][i];
+}
+
+TEST_F(Remote, StoresInAnyBlockOfTheCluster) {
+  const DeviceArray<float> out(256);
+  run<send_fours>({2, 32, sizeof(Inbox), 2}, out.data());
+  EXPECT_EQ(out.read(), tabulate<float>(256, [](int i) { return static_cast<float>(i); }));
+}
+
 }  // namespace attentile::test::reduce_test

@@ -21,6 +21,7 @@ inline void mbarrier_arrive_as_warp(Mbarrier& barrier, int arrivals = 1) {
 }
 void mbarrier_arrive_expecting(Mbarrier& barrier, uint32_t bytes);
 void mbarrier_arrive_remote(Mbarrier& barrier, int rank);
+bool mbarrier_test(Mbarrier& barrier, uint32_t parity);
 void mbarrier_wait(Mbarrier& barrier, uint32_t parity);
 inline void mbarrier_wait_idly(Mbarrier& barrier, uint32_t parity) {
   mbarrier_wait(barrier, parity);

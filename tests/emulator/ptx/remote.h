@@ -10,6 +10,7 @@ namespace attentile::ptx {
 
 uint32_t load_remote(const uint32_t& word, int rank);
 void copy_to_remote(const void* shared, uint32_t bytes, Mbarrier& barrier, int rank);
+void store_to_remote(void* shared, const float (&values)[4], Mbarrier& barrier, int rank);
 inline void share_with_cluster() { sync_cluster(); }
 
 }  // namespace attentile::ptx

@@ -108,6 +108,10 @@ void mbarrier_arrive_remote(Mbarrier& barrier, int rank) {
   arrive_and_give_way(mbarrier_in(block, barrier, "a remote arrival"));
 }
 
+bool mbarrier_test(Mbarrier& barrier, uint32_t parity) {
+  return any_lane(find_mbarrier(*this_thread().block, barrier).phase % 2 != parity);
+}
+
 void mbarrier_wait(Mbarrier& barrier, uint32_t parity) {
   if (parity > 1) fault("mbarrier_wait is given parity %u; it takes 0 or 1", parity);
   Thread& self = this_thread();

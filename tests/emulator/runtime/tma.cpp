@@ -86,6 +86,21 @@ class ContiguousLoad final : public Load {
   const std::byte* source_;
 };
 
+class RemoteStore final : public Load {
+ public:
+  RemoteStore(const float (&values)[4], Block& target, uint32_t offset, MbarrierState& barrier)
+      : Load(target, offset, kChunkBytes, barrier) {
+    std::memcpy(chunk_.data(), values, kChunkBytes);
+  }
+
+ private:
+  void copy(SharedMemory& shared, uint32_t offset, uint32_t /*bytes*/) const override {
+    shared.write_chunk_async(offset, chunk_.data());
+  }
+
+  std::array<std::byte, kChunkBytes> chunk_{};
+};
+
 // Reads its source only as it lands.
 class RemoteCopy final : public Load {
  public:
@@ -256,6 +271,14 @@ void copy_to_remote(const void* shared, uint32_t bytes, Mbarrier& barrier, int r
   source.shared.check_fenced(offset, bytes, kUser);
   start(std::make_unique<RemoteCopy>(source, target, offset, bytes,
                                      mbarrier_in(target, barrier, kUser)));
+}
+
+void store_to_remote(void* shared, const float (&values)[4], Mbarrier& barrier, int rank) {
+  constexpr const char* kUser = "a store to another block";
+  const Thread& self = this_thread();
+  Block& target = self.cluster->block_of_rank(rank, kUser);
+  const uint32_t offset = self.block->shared.offset_of(shared, kChunkBytes, kChunkBytes, kUser);
+  start(std::make_unique<RemoteStore>(values, target, offset, mbarrier_in(target, barrier, kUser)));
 }
 
 void bulk_add(float* global, const float* shared, uint32_t bytes) {
