@@ -6,6 +6,7 @@
 
 #include <cfloat>
 #include <cstdint>
+#include <type_traits>
 
 #include "core/schedule.h"
 #include "gpu/backward_params.h"
@@ -31,23 +32,31 @@ class BackwardConsumer {
   using Shared = BackwardShared<typename Config::Whole>;
 
   ATTENTILE_DEVICE BackwardConsumer(const BackwardParams& params, Shared& shared, int warp)
-      : params_(params), shared_(shared), warp_(warp), query_sums_(shared, warp) {}
+      : params_(params),
+        shared_(shared),
+        warp_(warp),
+        query_sums_(shared, warp),
+        turns_(warp / 4) {}
 
   ATTENTILE_DEVICE void run() {
     for (;; slot_at_.advance(), row_at_.advance()) {
       shared_.row_pipeline.wait_full(row_at_);
       if (!ptx::any_lane(work().exists())) break;
       start_work();
+      bool follows_another = false;
       do {
         shared_.column_pipeline.wait_full(at_);
         block_ = shared_.blocks[at_.stage()];
-        step();
+        step(follows_another);
         at_.advance();
+        follows_another = true;
       } while (!block_.warp_has(Block::kLast));
+      if constexpr (Config::kDelaysQuerySums) query_sums_.add(row_at_.stage());
       shared_.row_pipeline.release(row_at_);
       store_gradients();
     }
     if constexpr (Config::kFused) query_sums_.end();
+    turns_.end();
   }
 
  private:
@@ -141,13 +150,17 @@ class BackwardConsumer {
                          seen.intersect({block_.first, block_.first + kColumns}).empty());
   }
 
-  ATTENTILE_DEVICE void step() {
+  ATTENTILE_DEVICE void step(bool follows_another) {
     Scores weights;
     Scores d_scores;
     Offsets offsets;
     if constexpr (Config::kSplit) fetch_statistics(offsets, d_scores);
     // A fused kernel's warpgroups need each other's dS.
-    if (!Config::kFused && sees_nothing()) return shared_.column_pipeline.release(at_);
+    if (!Config::kFused && sees_nothing()) {
+      turns_.take();
+      turns_.pass();
+      return shared_.column_pipeline.release(at_);
+    }
 
     const auto scoring = shared_.column_scoring[0].operand().in_stage(at_.stage());
     const auto mixing = shared_.column_mixing[0].operand().in_stage(at_.stage());
@@ -174,15 +187,20 @@ class BackwardConsumer {
     if constexpr (Config::kMakesValues) rounded_weights.round_from(weights);
     if constexpr (Config::kMakesScoring) rounded_d_scores.round_from(d_scores);
     ptx::wgmma_fence();
-    if constexpr (Config::kMakesValues) tile::start_a_b(d_values_, rounded_weights, mixing, true);
-    if constexpr (Config::kSplit && !kReceivesWeights) pass_on(weights);
-    if constexpr (Config::kFused) query_sums_.share(rounded_d_scores);
-    if constexpr (Config::kMakesScoring)
+    if constexpr (Config::kDelaysQuerySums) {
       tile::start_a_b(d_scoring_, rounded_d_scores, scoring, true);
-    if constexpr (Config::kFused) {
-      const int64_t first_row = offset_of(params_.queries.strides, work().sequence.k_slab,
-                                          block_.first, shared_.queries[at_.stage()].head);
-      query_sums_.add(row_at_.stage(), {first_row, greater(-block_.first, 0)});
+      tile::Accumulator<64> terms;
+      query_sums_.start(terms, row_at_.stage(), follows_another);
+      tile::start_a_b(d_values_, rounded_weights, mixing, true);
+      tile::finish<1>(terms);
+      query_sums_.share(rounded_d_scores);
+      if (follows_another) query_sums_.send(terms);
+    } else {
+      if constexpr (Config::kMakesValues) tile::start_a_b(d_values_, rounded_weights, mixing, true);
+      if constexpr (Config::kSplit && !kReceivesWeights) pass_on(weights);
+      if constexpr (Config::kFused) query_sums_.share(rounded_d_scores);
+      if constexpr (Config::kMakesScoring)
+        tile::start_a_b(d_scoring_, rounded_d_scores, scoring, true);
     }
     finish_step();
   }
@@ -208,6 +226,12 @@ class BackwardConsumer {
   }
 
   ATTENTILE_DEVICE void finish_step() {
+    if constexpr (Config::kFused) {
+      query_sums_.address({offset_of(params_.queries.strides, work().sequence.k_slab, block_.first,
+                                     shared_.queries[at_.stage()].head),
+                           greater(-block_.first, 0)});
+      if constexpr (!Config::kDelaysQuerySums) query_sums_.add(row_at_.stage());
+    }
     if constexpr (Config::kMakesScoring) tile::finish<0>(d_scoring_);
     if constexpr (Config::kMakesValues) tile::finish<0>(d_values_);
     shared_.column_pipeline.release(at_);
@@ -268,6 +292,7 @@ class BackwardConsumer {
     tile::finish<Config::kAddsTerms ? 2 : Config::kMakesScoring ? 1 : 0>(weights);
     if (block_.warp_has(Block::kPartial)) mask.apply(weights, -kInfinity);
 
+    turns_.take();
     const float scale = params_.score.scale;
     const bool subtracts_lse = ptx::any_lane(has_huge_lse());
     if (subtracts_lse) {
@@ -293,6 +318,7 @@ class BackwardConsumer {
       });
       weights.pin();
     }
+    turns_.pass();
 
     if constexpr (Config::kMakesScoring) {
       tile::finish<0>(d_scores);
@@ -401,6 +427,7 @@ class BackwardConsumer {
   Shared& shared_;
   int warp_;
   QuerySumsMaker<typename Config::Whole> query_sums_;
+  std::conditional_t<Config::kTakesTurns, tile::Turns<Config::kConsumers>, tile::NoTurns> turns_;
   tile::Cursor<2> weights_at_;
   tile::Cursor<kWorkSlots> slot_at_;
   tile::Cursor<Config::kRowStages> row_at_;

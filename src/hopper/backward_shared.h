@@ -43,6 +43,14 @@ struct BackwardConfig : TileConfig<Row> {
   // all, V's place is free at once, and one stage is enough.
   static constexpr bool kHoldsPanel = kFused;
   static constexpr bool kFreesMixing = kHoldsPanel && Row::kShape.tile.value_dim == 64;
+
+  // dQ's terms need both consumers' dS. Made a step late, they let the two drift apart, so that
+  // one's exponentials run under the other's products. Wider heads have no registers for that.
+  static constexpr bool kDelaysQuerySums = kFused && Row::kShape.tile.head_dim == 64;
+
+  // Other plain kernels of that width drift apart by taking turns at the exponentials.
+  static constexpr bool kTakesTurns =
+      !kFused && !Row::kShape.tile.general && Row::kShape.tile.head_dim == 64;
 };
 
 // One consumer of a split kernel. The first makes P and dV, and passes P on; the second makes dK.
@@ -68,6 +76,12 @@ struct BackwardShared {
   struct SumsPlace {
     int64_t first_row;  // of the block, in BackwardRows
     int32_t skipped;    // queries before query 0; negative when the schedule has ended
+  };
+
+  // Each consumer has its own, so that they need not keep in step.
+  struct SumsHandOver {
+    SumsPlace places[2];
+    tile::Pipeline<1> pipeline;
   };
 
   // P, on its way from each thread of one consumer to the same thread of the other.
@@ -97,7 +111,7 @@ struct BackwardShared {
   [[no_unique_address]] Optional<Config::kFused, QuerySums[Config::kConsumers]> query_sums;
   [[no_unique_address]] Optional<Config::kByKeys, Queries[kColumnStages]> queries;
   [[no_unique_address]] Optional<Config::kSplit, PassedWeights[2]> weights;
-  SumsPlace sums_place;
+  [[no_unique_address]] Optional<Config::kFused, SumsHandOver[Config::kConsumers]> sums_hand_overs;
   Work works[kWorkSlots];
   Block blocks[kColumnStages];
   // The compiler would hold these parameters in registers throughout. Read from here, it cannot.
@@ -108,7 +122,6 @@ struct BackwardShared {
   tile::Pipeline<kRowStages> row_pipeline;
   tile::Pipeline<kColumnStages> column_pipeline;
   tile::Pipeline<1> mixing_pipeline;  // only for its release
-  tile::Pipeline<1> sums_pipeline;
   [[no_unique_address]] Optional<Config::kSplit, tile::Pipeline<2>> weights_pipeline;
   ptx::Mbarrier d_scores_stored[2];
   ptx::Mbarrier landed;  // for blocks whose dead keys are zeroed before the consumers see them
@@ -124,7 +137,9 @@ struct BackwardShared {
     for (ptx::Mbarrier& barrier : d_scores_stored)
       ptx::mbarrier_init(barrier, Config::kConsumerWarps);
     mixing_pipeline.init(Config::kConsumerWarps);
-    sums_pipeline.init(1, Config::kConsumerWarps);
+    if constexpr (Config::kFused) {
+      for (SumsHandOver& own : sums_hand_overs) own.pipeline.init(1, Config::kConsumerWarps / 2);
+    }
     if constexpr (Config::kSplit) {
       weights_pipeline.init(Config::kConsumerWarps / 2, Config::kConsumerWarps / 2);
     }

@@ -32,6 +32,7 @@ class QuerySumsMaker {
  public:
   using Shared = BackwardShared<Config>;
   using Place = typename Shared::SumsPlace;
+  using Terms = tile::Accumulator<64>;
 
   ATTENTILE_DEVICE QuerySumsMaker(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
 
@@ -43,38 +44,63 @@ class QuerySumsMaker {
     ptx::mbarrier_arrive_as_warp(shared_.d_scores_stored[scores_at_.stage()]);
   }
 
-  // Also waits for every earlier product.
-  ATTENTILE_DEVICE void add(uint32_t row_stage, Place place) {
+  // Where the terms of the dS that was last shared belong. All earlier ones have been sent.
+  ATTENTILE_DEVICE void address(Place place) {
+    if (warp_ % 4 == 0 && ptx::elect_one()) own().places[sums_at_.parity()] = place;
+    starts_odd_ = ptx::any_lane(place.first_row % 2 != 0);
+  }
+
+  // One wgmma group. Unless `exists`, a work has no dS yet, and its keys stand in for one: ptxas
+  // would serialise the products around a branch.
+  ATTENTILE_DEVICE void start(Terms& terms, uint32_t row_stage, bool exists = true) {
     static_assert(Config::kColumns * Config::kHeadDim == 2 * 64 * 64 && Config::kConsumers == 2);
     const Square<Config> square(warp_ / 4);
-    tile::Accumulator<64> terms;
-    ptx::mbarrier_wait(shared_.d_scores_stored[scores_at_.stage()], scores_at_.parity());
+    const auto keys = shared_.row_scoring[0].operand().in_stage(row_stage).panel(square.columns);
+    auto d_scores =
+        shared_.d_scores[0].operand().in_stage(scores_at_.stage()).panel(square.queries);
+    if (exists) {
+      ptx::mbarrier_wait(shared_.d_scores_stored[scores_at_.stage()], scores_at_.parity());
+      scores_at_.advance();
+    } else {
+      d_scores = decltype(d_scores)(&shared_.row_scoring[row_stage]);
+    }
     ptx::wgmma_fence();
-    tile::start_at_b(
-        terms, shared_.d_scores[0].operand().in_stage(scores_at_.stage()).panel(square.queries),
-        shared_.row_scoring[0].operand().in_stage(row_stage).panel(square.columns));
-    scores_at_.advance();
+    tile::start_at_b(terms, d_scores, keys);
+  }
+
+  ATTENTILE_DEVICE void send(Terms& terms) {
+    own().pipeline.wait_empty(sums_at_);
+    stage(terms);
+    own().pipeline.fill_without_loads(sums_at_);
+    sums_at_.advance();
+  }
+
+  // Both of those. It also waits for every earlier product.
+  ATTENTILE_DEVICE void add(uint32_t row_stage) {
+    Terms terms;
+    start(terms, row_stage);
     tile::finish<0>(terms);
-    shared_.sums_pipeline.wait_empty(sums_at_);
-    stage(terms, place.first_row);
-    hand_over(place);
+    send(terms);
   }
 
   ATTENTILE_DEVICE void end() {
-    shared_.sums_pipeline.wait_empty(sums_at_);
-    hand_over({0, -1});
+    address({0, -1});
+    own().pipeline.wait_empty(sums_at_);
+    own().pipeline.fill_without_loads(sums_at_);
   }
 
  private:
+  ATTENTILE_DEVICE auto& own() const { return shared_.sums_hand_overs[warp_ / 4]; }
+
   // In the layout that BackwardRows gives.
-  ATTENTILE_DEVICE void stage(tile::Accumulator<64>& terms, int64_t first_row) {
+  ATTENTILE_DEVICE void stage(Terms& terms) {
     const int lane = ptx::lane_index();
     ATTENTILE_UNROLL
     for (int row = 0; row < tile::kThreadRows; ++row) {
       float* const staged = shared_.query_sums[warp_ / 4].at[warp_ % 4 * 16 + lane / 4 + 8 * row];
       ATTENTILE_UNROLL
       for (int slot = 0; slot < terms.kSlots; slot += 4) {
-        const int place = BackwardRows::place_of_sixteen(first_row + lane / 4, slot / 4);
+        const int place = BackwardRows::place_of_sixteen(int{starts_odd_} + lane / 4, slot / 4);
         reinterpret_cast<tile::FourSlots*>(staged + place)[lane % 4] = {
             terms.at(row, slot), terms.at(row, slot + 1), terms.at(row, slot + 2),
             terms.at(row, slot + 3)};
@@ -82,14 +108,9 @@ class QuerySumsMaker {
     }
   }
 
-  ATTENTILE_DEVICE void hand_over(Place place) {
-    if (warp_ == 0 && ptx::elect_one()) shared_.sums_place = place;
-    shared_.sums_pipeline.fill_without_loads(sums_at_);
-    sums_at_.advance();
-  }
-
   Shared& shared_;
   int warp_;
+  bool starts_odd_ = false;
   tile::Cursor<2> scores_at_;
   tile::Cursor<1> sums_at_;
 };
@@ -98,23 +119,23 @@ class QuerySumsMaker {
 template <class Config>
 ATTENTILE_DEVICE void send_query_sums(const BackwardRows& rows, BackwardShared<Config>& shared) {
   for (tile::Cursor<1> at;; at.advance()) {
-    shared.sums_pipeline.wait_full(at);
-    const auto place = shared.sums_place;
-    if (ptx::any_lane(place.skipped < 0)) return;
-    ptx::fence_async_proxy();
-    if (ptx::elect_one()) {
-      ATTENTILE_UNROLL
-      for (int index = 0; index < Config::kConsumers; ++index) {
-        const Square<Config> square(index);
-        const auto& staged = shared.query_sums[index].at;
-        const int first = greater(place.skipped - 64 * square.queries, 0);
-        if (first >= 64) continue;
+    ATTENTILE_UNROLL
+    for (int index = 0; index < Config::kConsumers; ++index) {
+      auto& hand_over = shared.sums_hand_overs[index];
+      hand_over.pipeline.wait_full(at);
+      const auto place = hand_over.places[at.parity()];
+      if (ptx::any_lane(place.skipped < 0)) return;
+      ptx::fence_async_proxy();
+      const Square<Config> square(index);
+      const auto& staged = shared.query_sums[index].at;
+      const int first = greater(place.skipped - 64 * square.queries, 0);
+      if (ptx::elect_one() && first < 64) {
         ptx::bulk_add(rows.sums_of(place.first_row + 64 * square.queries + first, square.columns),
                       staged[first], (64 - first) * sizeof(staged[0]));
+        ptx::wait_for_bulk_reads();
       }
-      ptx::wait_for_bulk_reads();
+      hand_over.pipeline.release(at);
     }
-    shared.sums_pipeline.release(at);
   }
 }
 
