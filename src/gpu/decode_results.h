@@ -60,6 +60,52 @@ ATTENTILE_DEVICE PartSums join_some(int count, Read read) {
   return join(parts);
 }
 
+// join_some for many columns of one row, whose weights it finds once.
+template <int kMost, class ReadValues>
+class RowJoin {
+ public:
+  template <class ReadSums>
+  ATTENTILE_DEVICE RowJoin(int count, ReadSums read_sums, ReadValues read_values)
+      : last_(count - 1), read_values_(read_values) {
+    RowSums parts[kMost];
+    ATTENTILE_UNROLL
+    for (int index = 0; index < kMost; ++index) {
+      parts[index] = read_sums(lesser(index, last_));
+      sums_.reference = ptx::max(sums_.reference, parts[index].reference);
+    }
+    const float pivot = sums_.reference == -kInfinity ? 0.0F : sums_.reference;
+    ATTENTILE_UNROLL
+    for (int index = 0; index < kMost; ++index) {
+      weights_[index] = index < count ? tile::FastMath::exp(parts[index].reference - pivot) : 0;
+      sums_.sum = ptx::fma(parts[index].sum, weights_[index], sums_.sum);
+    }
+  }
+
+  ATTENTILE_DEVICE RowSums sums() const { return sums_; }
+
+  ATTENTILE_DEVICE FourColumns values(int column) const {
+    FourColumns all{};
+    ATTENTILE_UNROLL
+    for (int index = 0; index < kMost; ++index) {
+      const FourColumns part = read_values_(lesser(index, last_), column);
+      ATTENTILE_UNROLL
+      for (int i = 0; i < 4; ++i) all.at[i] = ptx::fma(part.at[i], weights_[index], all.at[i]);
+    }
+    return all;
+  }
+
+ private:
+  int last_;
+  ReadValues read_values_;
+  RowSums sums_{-kInfinity, 0};
+  float weights_[kMost];
+};
+
+template <int kMost, class ReadSums, class ReadValues>
+ATTENTILE_DEVICE auto join_row(int count, ReadSums read_sums, ReadValues read_values) {
+  return RowJoin<kMost, ReadValues>(count, read_sums, read_values);
+}
+
 template <class Element>
 ATTENTILE_DEVICE Element* output_row(const DecodeResults& results, const Unit& unit, RowIndex at) {
   return static_cast<Element*>(results.out.data) +
@@ -89,14 +135,18 @@ ATTENTILE_DEVICE float finish_output_row(const DecodeResults& results, const Uni
 }
 
 template <class Element>
+ATTENTILE_DEVICE void store_four(Element* target, const FourColumns& values, float scale) {
+  const auto pair = [&](int first) -> uint64_t {
+    return ptx::pack<Element>(values.at[first] * scale, values.at[first + 1] * scale);
+  };
+  *reinterpret_cast<uint64_t*>(target) = pair(0) | pair(2) << 32U;
+}
+
+template <class Element>
 ATTENTILE_DEVICE void write_output(const DecodeResults& results, const Unit& unit, RowIndex at,
                                    int32_t column, const PartSums& row) {
   const float scale = finish_output_row(results, unit, at, row.sums, column == 0);
-  const auto pair = [&](int first) -> uint64_t {
-    return ptx::pack<Element>(row.values.at[first] * scale, row.values.at[first + 1] * scale);
-  };
-  *reinterpret_cast<uint64_t*>(output_row<Element>(results, unit, at) + column) =
-      pair(0) | pair(2) << 32U;
+  store_four(output_row<Element>(results, unit, at) + column, row.values, scale);
 }
 
 // The same four columns of each of a unit's parts.

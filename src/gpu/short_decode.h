@@ -25,6 +25,11 @@ struct ShortDecodeParams : DecodeParams {
 
 constexpr size_t short_warp_bytes(int width) { return size_t{4} * kShortWarpKeys * width; }
 
+// Where a cluster's block receives the others' parts of its own rows.
+constexpr size_t short_inbox_bytes(int width) {
+  return (kShortRows + kReadsInFlight) * (size_t{4} * width + 16);
+}
+
 // `width` is 64 or 128.
 Status launch_short_decode(ptx::Launch launch, attentile_dtype dtype, int width,
                            const ShortDecodeParams& params);
@@ -43,7 +48,8 @@ class ShortDecodePlan {
   ShortDecodePlan(const AttentionProblem& problem, const ptx::DeviceInfo& device);
 
   void share_out(const ptx::DeviceInfo& device);
-  int64_t rounds() const;
+  int64_t rounds_of(int64_t parts) const;
+  int64_t rounds() const { return rounds_of(parts_); }
   int width() const { return greater(problem_.head_dim, problem_.value_dim) <= 64 ? 64 : 128; }
   int64_t blocks() const { return problem_.batch * units_ * parts_; }
 

@@ -53,12 +53,14 @@ void ShortDecodePlan::share_out(const ptx::DeviceInfo& device) {
   if (rounds() > 1) take(kMostShortWarps, cluster > 2 ? lesser(cluster, places * 3 / 4) : cluster);
   in_clusters_ = parts_ > 1;
   if (rounds() <= 1 || parts_ == places) return;
+  // Where no multiprocessor is free for it to start early, the merge kernel costs about a round.
+  if (in_clusters_ && places <= kReadsInFlight && rounds() <= rounds_of(places) + 1) return;
   take(kMostShortWarps, lesser<int64_t>(places, kMaxSplits));
   in_clusters_ = false;
 }
 
-int64_t ShortDecodePlan::rounds() const {
-  return ceil_div(problem_.max_seqlen_k, int64_t{parts_} * warps_ * kShortWarpKeys);
+int64_t ShortDecodePlan::rounds_of(int64_t parts) const {
+  return ceil_div(problem_.max_seqlen_k, parts * warps_ * kShortWarpKeys);
 }
 
 std::optional<ShortDecodePlan> ShortDecodePlan::find(const AttentionProblem& problem,

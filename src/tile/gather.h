@@ -62,6 +62,36 @@ ATTENTILE_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, in
   }
 }
 
+// gather_rows for a whole tile in two steps, of which the second has little but the copies.
+template <class Element, int kRows, int kColumns>
+class PreparedGather {
+ public:
+  ATTENTILE_DEVICE explicit PreparedGather(const void* own_row) {
+    ATTENTILE_UNROLL
+    for (int four = 0; four < kRows / 4; ++four) {
+      rows_[four] =
+          ptx::shuffle(reinterpret_cast<uintptr_t>(own_row), 4 * four + ptx::lane_index() / 8);
+    }
+  }
+
+  ATTENTILE_DEVICE void start(SharedTile<Element, kRows, kColumns>& tile, int bytes) const {
+    const int lane = ptx::lane_index();
+    ATTENTILE_UNROLL
+    for (int four = 0; four < kRows / 4; ++four) {
+      Chunk* const target = tile.chunk(four % 2 * 4 + lane / 8, lane % 8) + 64 * (four / 2);
+      ATTENTILE_UNROLL
+      for (int chunk = 0; chunk < kColumns / 8; chunk += 8) {
+        const int byte = 16 * (chunk + lane % 8);
+        ptx::copy_async(target + chunk * kRows, rows_[four] + byte,
+                        rows_[four] != 0 && byte < bytes);
+      }
+    }
+  }
+
+ private:
+  uintptr_t rows_[kRows / 4];
+};
+
 // Widens E4M3 rows in place, once gather_rows<.., 2> has landed them. A thread takes the chunks
 // that it would have copied, so a warp that widens its own rows needs only ptx::wait_for_copies
 // first.
