@@ -7,8 +7,8 @@
 // A tile's weights take the place of its rotated channels.
 //
 // Barriers. The output warps release a tile, since they finish with it last. Its weights are
-// announced only when the next tile's Q·Kᵀ has been issued, so that their product with the values
-// keeps the tensor cores busy under that tile's softmax.
+// announced only when most of the next tile's Q·Kᵀ has been issued, so that their product with the
+// values keeps the tensor cores busy under that tile's softmax.
 //
 // Segments. With 512-wide keys in two segments, the rows may be the heads of several tokens.
 //
@@ -148,9 +148,18 @@ class ManyHeadsScorer {
     weighted_at_.advance();
   }
 
+  // A pair's loaders are its bound, so their next place had better come free before any wait.
+  ATTENTILE_DEVICE void wait_for_half(int half, bool& owes_weights) {
+    if (Config::kPaired && owes_weights && !shared_.hand_over.is_full(at_, half)) {
+      announce_weights();
+      owes_weights = false;
+    }
+    shared_.hand_over.wait_full(at_, half);
+  }
+
   // The slower product, with Q in shared memory, comes first: the second half is the last to land.
-  ATTENTILE_DEVICE void start_scores(Scores& scores, bool follows_another) {
-    shared_.hand_over.wait_full(at_, 0);
+  ATTENTILE_DEVICE void start_scores(Scores& scores, bool owes_weights) {
+    wait_for_half(0, owes_weights);
     ptx::wgmma_fence();
     tile::start_a_bt(scores, shared_.first_queries.operand(), shared_.half(at_, 0).operand());
     const auto rope = shared_.ring.extras[at_.extra()].operand();
@@ -160,10 +169,11 @@ class ManyHeadsScorer {
       ptx::wgmma_fence();
       tile::start_a_bt(scores, rope_queries_, rope, true);
     }
-    shared_.hand_over.wait_full(at_, 1);
-    ptx::wgmma_fence();
-    tile::start_a_bt(scores, second_queries_, shared_.half(at_, 1).operand(), true);
-    if (follows_another) announce_weights();
+    wait_for_half(1, owes_weights);
+    tile::start_a_bt_in_two(scores, second_queries_, shared_.half(at_, 1), [&] {
+      if (!Config::kQuantised && owes_weights) announce_weights();
+    });
+    if (Config::kQuantised && owes_weights) announce_weights();
   }
 
   ATTENTILE_DEVICE static void hide_dead_keys(Scores& scores,
@@ -211,7 +221,8 @@ class ManyHeadsScorer {
     for (int row = 0; row < tile::kThreadRows; ++row) {
       shared_.owed_factors[at_.extra()][own_row(row)] = softmax_.owed_factor(row);
     }
-    ptx::fence_async_proxy();
+    // Otherwise the wait for the next tile has one.
+    if (Config::kQuantised || ends_work) ptx::fence_async_proxy();
     return ends_work;
   }
 
