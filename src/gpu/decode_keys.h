@@ -54,21 +54,28 @@ class LaneKey {
     return wanted_ != 0 ? source.row(place_.slab, place_.token, k_head) : nullptr;
   }
 
-  // Hands `bytes` over to `full`, for which one lane calls load(first row, place) on each run.
-  template <class Load>
-  ATTENTILE_DEVICE void load_runs(const DecodeParams& params, ptx::Mbarrier& full, uint32_t bytes,
+  // Hands `bytes` over to the barrier that take_room() waits for and gives. One lane calls
+  // load(first row, place, barrier) on each run. The first needs nothing after the wait.
+  template <class TakeRoom, class Load>
+  ATTENTILE_DEVICE void load_runs(const DecodeParams& params, uint32_t bytes, TakeRoom take_room,
                                   Load load) const {
-    ptx::sync_warp();
-    if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(full, bytes);
+    const KeyPlace first = place_of(0);
+    ptx::Mbarrier& full = take_room();
+    if (ptx::elect_one()) load(0, first, full);
     ATTENTILE_NO_UNROLL
-    for (int row = 0; row < tile::kWarpThreads; row += params.run_keys) {
-      const KeyPlace place{ptx::shuffle(place_.slab, row), ptx::shuffle(place_.token, row)};
-      if (ptx::elect_one()) load(row, place);
+    for (int row = params.run_keys; row < tile::kWarpThreads; row += params.run_keys) {
+      const KeyPlace place = place_of(row);
+      if (ptx::elect_one()) load(row, place, full);
     }
+    if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(full, bytes);
     ptx::mbarrier_arrive(full);
   }
 
  private:
+  ATTENTILE_DEVICE KeyPlace place_of(int lane) const {
+    return {ptx::shuffle(place_.slab, lane), ptx::shuffle(place_.token, lane)};
+  }
+
   KeyPlace place_{0, 0};
   uint32_t wanted_ = 0;
 };

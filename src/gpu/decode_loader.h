@@ -31,20 +31,23 @@ ATTENTILE_DEVICE void load_decode_stages(const DecodeParams& params, DecodeShare
       LaneKey key = ahead;
       ahead = LaneKey(params, work, first_key + kStride);
       const LoadedKeys loaded = key.admit(params, work, first_key);
-      shared.pipeline.wait_empty(at);
-      shared.keys[at.stage()][offset / 32] = loaded;
       auto& tiles = shared.stages[at.stage()].tiles;
-      ptx::Mbarrier& full = shared.pipeline.full(at);
+      const auto take_room = [&]() -> ptx::Mbarrier& {
+        shared.pipeline.wait_empty(at);
+        shared.keys[at.stage()][offset / 32] = loaded;
+        return shared.pipeline.full(at);
+      };
       bool gathers = true;
       if constexpr (Config::kHopper) {
         gathers = !goes_by_tma(params, loaded);
-        const auto load = [&](int row, KeyPlace place) {
+        const auto load = [&](int row, KeyPlace place, ptx::Mbarrier& full) {
           load_run(params, tiles[0], offset + row, params.k_map, 0, place, work.k_head, full);
           load_run(params, tiles[1], offset + row, params.second_map, 0, place, work.k_head, full);
         };
-        if (!gathers) key.load_runs(params, full, sizeof(tiles) / Config::kWords, load);
+        if (!gathers) key.load_runs(params, sizeof(tiles) / Config::kWords, take_room, load);
       }
       if (gathers) {
+        ptx::Mbarrier& full = take_room();
         if (loaded.live != 0) {
           tile::gather_rows<32>(tiles[0], offset, key.row(params.k, work.k_head),
                                 params.k.row_bytes);

@@ -240,6 +240,10 @@ Status DecodePlan::run(const AttentionTensors& tensors, void* workspace,
   if (merge.tasks == 0 && !merge.clears_unused_rows) return {};
   merge.splitting = params.splitting;
   merge.cut_units = params.cut_units;
+  if (cuts_at_shares() && splitting_.teams.remainder(splitting_.batch) == 0) {
+    merge.schedule = params.schedule;
+    merge.team_sequences = splitting_.teams.quotient(splitting_.batch);
+  }
   merge.results = params.results;
   launch.blocks = merge.tasks > 0 ? lesser(merge.tasks, 4 * multiprocessors_) : multiprocessors_;
   return launch_merge_parts(launch, problem_.dtype, merge);

@@ -13,16 +13,17 @@
 
 namespace attentile::gpu {
 
-// Reads lengths before the wait for the previous kernel.
-struct Peek {
-  ATTENTILE_DEVICE int32_t operator()(const int32_t* word) const { return ptx::peek(word); }
-};
-
 // Where the sequences lie on the line.
 class Line {
  public:
-  ATTENTILE_DEVICE explicit Line(const DecodeParams& params)
-      : schedule_(params.schedule), batch_(params.splitting.batch) {}
+  ATTENTILE_DEVICE Line(const int32_t* schedule, int32_t batch)
+      : schedule_(schedule), batch_(batch) {}
+
+  // Until this follows the wait for the previous kernel, reads give only a guess.
+  ATTENTILE_DEVICE void trust_memory() { peeks_ = false; }
+  ATTENTILE_DEVICE auto reader() const {
+    return [peeks = peeks_](const int32_t* word) { return peeks ? ptx::peek(word) : *word; };
+  }
 
   // Stands in for a schedule. Each lane gives its own sequence's.
   ATTENTILE_DEVICE void set_width(int32_t width) { own_end_ = tile::running_sum(width); }
@@ -48,12 +49,13 @@ class Line {
  private:
   ATTENTILE_DEVICE int32_t end_of(int32_t sequence) const {
     if (schedule_ == nullptr) return ptx::shuffle(own_end_, sequence);
-    return clamped(schedule_[sequence], 0, kTokenLimit);
+    return clamped(reader()(schedule_ + sequence), 0, kTokenLimit);
   }
 
   const int32_t* schedule_;
   int32_t batch_;
   int32_t own_end_ = 0;
+  bool peeks_ = true;
 };
 
 }  // namespace attentile::gpu

@@ -4,6 +4,7 @@
 
 #include "gpu/decode_params.h"
 #include "gpu/decode_results.h"
+#include "gpu/guess.h"
 #include "gpu/line.h"
 #include "gpu/unused_rows.h"
 #include "ptx/driver.h"
@@ -100,6 +101,19 @@ ATTENTILE_DEVICE CutUnit find_fixed_parts(const MergeParams& params, int32_t tas
   return {unit, splitting.fixed_rows(unit, cut), fours};
 }
 
+// A share that ends with a sequence cuts nothing there. Its task then need not wait, and so leaves
+// its multiprocessor to the next kernel.
+ATTENTILE_DEVICE bool is_known_whole(const MergeParams& params, int32_t task) {
+  if (params.schedule == nullptr) return false;
+  const Splitting& splitting = params.splitting;
+  const Line line(params.schedule, splitting.batch);
+  const int32_t team = splitting.team.quotient(task / 2);
+  const Range share = Shares(line.length(), splitting.teams).of(team);
+  const int32_t first = team * params.team_sequences;
+  return task % 2 == 0 ? line.of(first).begin == share.begin
+                       : line.of(first + params.team_sequences - 1).end == share.end;
+}
+
 template <class Element>
 ATTENTILE_KERNEL(kThreads)
 void merge_parts(const ATTENTILE_GRID_CONSTANT MergeParams params) {
@@ -107,6 +121,7 @@ void merge_parts(const ATTENTILE_GRID_CONSTANT MergeParams params) {
   ptx::allow_next_kernel();
   const bool fixed = params.cut_units == nullptr;
   for (int32_t task = ptx::block_index(); task < params.tasks; task += ptx::block_count()) {
+    if (is_known_whole(params, task)) continue;
     CutUnit cut{};
     if (fixed) cut = find_fixed_parts(params, task);
     ptx::wait_for_previous_kernel();
@@ -114,7 +129,8 @@ void merge_parts(const ATTENTILE_GRID_CONSTANT MergeParams params) {
     if (cut.parts.count == 2) merge_two<Element>(params, cut);
     if (cut.parts.count > 2) merge_many<Element>(params, cut);
   }
-  ptx::wait_for_previous_kernel();
+  // One block must wait, since this kernel's end stands for that of the decode kernel.
+  if (ptx::block_index() == 0 || params.clears_unused_rows) ptx::wait_for_previous_kernel();
   if (params.clears_unused_rows) {
     const Splitting& splitting = params.splitting;
     const DecodeResults& results = params.results;

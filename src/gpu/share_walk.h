@@ -1,15 +1,15 @@
 // A decode block's scheduler warp: it walks the block's share of the line (core/splitting.h), and
 // posts a work for each piece of a unit. The warp finds the sequences, and one lane walks each.
 //
-// Finding the first work takes longer than loading it. So for a small batch the warp guesses that
-// work while the previous kernel still runs, and afterwards only checks that the lengths are the
-// same.
+// Finding the first work takes longer than loading it. So the warp guesses that work while the
+// previous kernel still runs, and afterwards only checks that what it read is the same.
 #pragma once
 
 #include <cstdint>
 
 #include "core/splitting.h"
 #include "gpu/decode_params.h"
+#include "gpu/guess.h"
 #include "gpu/line.h"
 #include "gpu/work_ring.h"
 #include "ptx/async_copy.h"
@@ -28,7 +28,7 @@ class ShareWalk {
 
   // Includes the wait for the previous kernel.
   ATTENTILE_DEVICE void run() {
-    Line line(params_);
+    Line line(params_.schedule, splitting_.batch);
     if (ptx::lane_index() == 0) state_.guess.blocks = {0, 0};
     const bool is_small = params_.schedule == nullptr;
     if (is_small) {
@@ -36,7 +36,7 @@ class ShareWalk {
       adopt(lane_sequence(splitting_, errors, Peek{}), line);
     }
     ATTENTILE_NO_UNROLL
-    for (stage_ = is_small ? Stage::kGuessing : Stage::kGuessed;; stage_ = Stage::kGuessed) {
+    for (stage_ = Stage::kGuessing;; stage_ = Stage::kGuessed) {
       if (stage_ == Stage::kGuessed) confirm(line);
       const bool is_final = stage_ != Stage::kGuessing;
       walk(line);
@@ -55,7 +55,8 @@ class ShareWalk {
     const DecodeWork& work = state_.guess;
     const int32_t block_keys = splitting_.block_keys.value();
     const int32_t key = work.blocks.begin * block_keys + kLaneKeys * ptx::lane_index();
-    const int32_t end = lesser(work.blocks.end, work.blocks.begin + 2) * block_keys;
+    const int32_t blocks = params_.schedule == nullptr ? 2 : 3;
+    const int32_t end = lesser(work.blocks.end, work.blocks.begin + blocks) * block_keys;
     if (params_.run_keys > 0 && key >= work.keys.begin &&
         key + kLaneKeys <= lesser(end, work.keys.end)) {
       const KeyPlace place = params_.pages.locate(work.sequence.k_slab, key, Peek{});
@@ -73,9 +74,13 @@ class ShareWalk {
         prefetch(params_.values_are_keys ? params_.k_extra : params_.v);
       }
     }
-    const RowIndex at = splitting_.row(work, ptx::lane_index() / 2);
-    if (const int byte = ptx::lane_index() % 2 * 128; byte < params_.q.row_bytes) {
-      ptx::prefetch_to_l2(params_.q.row(work.sequence.q_slab, at.token, at.head) + byte);
+    ATTENTILE_NO_UNROLL
+    for (int row = ptx::lane_index() / 2; row < work.rows.size(); row += tile::kWarpThreads / 2) {
+      const RowIndex at = splitting_.row(work, row);
+      ATTENTILE_NO_UNROLL
+      for (int byte = ptx::lane_index() % 2 * 128; byte < params_.q.row_bytes; byte += 256) {
+        ptx::prefetch_to_l2(params_.q.row(work.sequence.q_slab, at.token, at.head) + byte);
+      }
     }
   }
 
@@ -85,20 +90,34 @@ class ShareWalk {
     ptx::sync_warp();
   }
 
+  // A small batch adopts the true lengths if they differ.
+  ATTENTILE_DEVICE bool guess_holds(Line& line) {
+    if (params_.schedule == nullptr) {
+      ptx::mbarrier_wait(ring_.sequences_read, 0);
+      const Sequence own = ring_.sequences[ptx::lane_index()];
+      if (!ptx::any_lane(own != state_.sequences[ptx::lane_index()])) return state_.guess.exists();
+      adopt(own, line);
+      return false;
+    }
+    if (!state_.guess.exists()) return false;
+    const int32_t index = state_.guess.sequence.batch;
+    const int32_t length = line.length();
+    const Range places = line.of(index);
+    uint32_t errors = 0;
+    const Sequence sequence = splitting_.sequence(index, errors);
+    return ptx::any_lane(sequence == state_.guess.sequence && length == state_.line &&
+                         places.begin == state_.places.begin && places.end == state_.places.end);
+  }
+
   ATTENTILE_DEVICE void confirm(Line& line) {
     ptx::sync_warp();
     if (state_.guess.exists()) prefetch_for_guess();
     ptx::wait_for_previous_kernel();
+    line.trust_memory();
     stage_ = Stage::kWalking;
-    if (params_.schedule == nullptr) {
-      ptx::mbarrier_wait(ring_.sequences_read, 0);
-      const Sequence own = ring_.sequences[ptx::lane_index()];
-      if (ptx::any_lane(own != state_.sequences[ptx::lane_index()])) {
-        adopt(own, line);
-      } else if (state_.guess.exists() && ptx::lane_index() == 0) {
-        post([&](DecodeWork& work) { work = state_.guess; });
-        stage_ = Stage::kGuessPosted;
-      }
+    if (guess_holds(line) && ptx::lane_index() == 0) {
+      post([&](DecodeWork& work) { work = state_.guess; });
+      stage_ = Stage::kGuessPosted;
     }
     ptx::allow_next_kernel();
     if (params_.cut_units != nullptr && ptx::lane_index() == 0) {
@@ -120,9 +139,10 @@ class ShareWalk {
       const Range places = line.of(index);
       if (places.begin >= state_.share.end || state_.share.empty()) break;
       if (!places.empty() && places.end <= state_.line && ptx::lane_index() == 0) {
-        walk_sequence(index, places);
+        walk_sequence(line, index, places);
       }
-      if (ptx::any_lane(stage_ == Stage::kGuessed)) break;
+      // A guess takes only the first sequence, so that it depends on no other one's lengths.
+      if (ptx::any_lane(stage_ <= Stage::kGuessed)) break;
     }
   }
 
@@ -134,11 +154,12 @@ class ShareWalk {
     }
   }
 
-  ATTENTILE_DEVICE void walk_sequence(int32_t index, Range places) {
+  ATTENTILE_DEVICE void walk_sequence(const Line& line, int32_t index, Range places) {
     uint32_t errors = 0;
     const Sequence& sequence = state_.draft.sequence =
-        params_.schedule == nullptr ? state_.sequences[index] : splitting_.sequence(index, errors);
-    report(params_, errors);
+        params_.schedule == nullptr ? state_.sequences[index]
+                                    : splitting_.sequence(index, errors, line.reader());
+    if (stage_ != Stage::kGuessing) report(params_, errors);
     const int32_t passes = splitting_.passes(sequence);
     if (passes == 0) return;
     // Passes that find no room all go to the sequence's last place.

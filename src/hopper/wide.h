@@ -8,8 +8,8 @@
 // values if those are not the keys. Over half of Q moves on to registers. That is what leaves room
 // for the last half tile, without which every load would be waited for.
 //
-// Barriers. Every consumer warp releases every half tile, so they come free in order. With over 32
-// rows, the weights of a block are announced only when the next block's Q·Kᵀ has been issued, so
+// Barriers. Every consumer warp releases every half tile of K and V, so they come free in order.
+// The weights of a block are announced only when most of the next block's Q·Kᵀ has been issued, so
 // that their product with V keeps the tensor cores busy under that block's softmax.
 //
 // Bound. Memory up to 32 rows for each key head; from 64, the tensor cores and the card's power.
@@ -55,6 +55,9 @@ void attention_wide(const ATTENTILE_GRID_CONSTANT DecodeParams params) {
     ptx::grow_registers<160>();
     ptx::wait_for_previous_kernel();
     ptx::allow_next_kernel();
+    if (warp < 8 + Config::kLoaders) {
+      WideLoader<Config>(params, shared, warp - 8).load_first_queries();
+    }
     WideOutput<Config>(params, shared, warp / 4 - 2).run();
   }
 }
@@ -62,6 +65,8 @@ void attention_wide(const ATTENTILE_GRID_CONSTANT DecodeParams params) {
 template <class Config>
 Status launch_wide(ptx::Launch launch, const DecodeParams& params) {
   static_assert(sizeof(WideShared<Config>) <= kMostSharedBytes);
+  // Neighbouring multiprocessors that read the same keys share one answer from L2.
+  launch.cluster_blocks = params.splitting.team.value() % 2 == 0 ? 2 : 1;
   launch.threads = Config::kThreads;
   launch.shared_bytes = sizeof(WideShared<Config>);
   return ptx::launch<attention_wide<Config>>(launch, params);

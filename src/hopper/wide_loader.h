@@ -22,8 +22,11 @@ class WideLoader {
       : params_(params), shared_(shared), first_row_(kCount * loader) {}
 
   ATTENTILE_DEVICE void run() {
+    bool is_first = true;
     shared_.ring.for_each([&](const DecodeWork& work) {
-      load_queries(work);
+      if (!is_first) load_queries(work);
+      is_first = false;
+      at_.advance();
       for (int32_t block = work.blocks.begin; ptx::any_lane(block < work.blocks.end); ++block) {
         const int32_t first_key = block * Config::kKeys + first_row_;
         LaneKey key(params_, work, first_key);
@@ -40,12 +43,24 @@ class WideLoader {
     });
   }
 
+  // Other warps do this, since they are still idle, and the first keys had better start at once.
+  ATTENTILE_DEVICE void load_first_queries() {
+    shared_.ring.pipeline.wait_full({});
+    if (ptx::any_lane(shared_.ring.works[0].exists())) load_queries(shared_.ring.works[0]);
+  }
+
  private:
   static constexpr int kCount = tile::kWarpThreads;
 
   ATTENTILE_DEVICE ptx::Mbarrier& take_half(int half) {
     shared_.pipeline.wait_empty(at_.half(half));
     return shared_.pipeline.full(at_.half(half));
+  }
+
+  ATTENTILE_DEVICE ptx::Mbarrier& take_half(int half, LoadedKeys loaded) {
+    ptx::Mbarrier& full = take_half(half);
+    if (half == 0) shared_.keys[at_.extra()][first_row_ / kCount] = loaded;
+    return full;
   }
 
   // Lane r's row_of(source) gives row r of kRows from `first_row`, or null. With kSpread 2 the rows
@@ -80,15 +95,13 @@ class WideLoader {
       }
       hand_over_copies(full);
     }
-    at_.advance();
   }
 
   ATTENTILE_DEVICE void gather_keys(const LaneKey& key, LoadedKeys loaded, int32_t k_head,
                                     bool takes_values) {
     ATTENTILE_NO_UNROLL
     for (int half = 0; half < 2; ++half) {
-      ptx::Mbarrier& full = take_half(half);
-      if (half == 0) shared_.keys[at_.extra()][first_row_ / kCount] = loaded;
+      ptx::Mbarrier& full = take_half(half, loaded);
       gather_half<kCount, Config::kFp8 ? 2 : 1>(
           half, first_row_, takes_values ? params_.v : params_.k,
           takes_values ? nullptr : &params_.k_extra,
@@ -105,11 +118,11 @@ class WideLoader {
     const ptx::TensorMap& extra_map = params_.values_are_keys ? params_.second_map : params_.k_map;
     ATTENTILE_UNROLL
     for (int half = 0; half < 2; ++half) {
-      ptx::Mbarrier& full = take_half(half);
       const bool has_extra = half == 0 && !takes_values;
-      if (half == 0) shared_.keys[at_.extra()][first_row_ / kCount] = loaded;
       key.load_runs(
-          params_, full, kHalfBytes + (has_extra ? kExtraBytes : 0), [&](int row, KeyPlace place) {
+          params_, kHalfBytes + (has_extra ? kExtraBytes : 0),
+          [&]() -> ptx::Mbarrier& { return take_half(half, loaded); },
+          [&](int row, KeyPlace place, ptx::Mbarrier& full) {
             const auto load = [&](auto& target, const ptx::TensorMap& source, int column) {
               load_run(params_, target, first_row_ + row, source, column, place, k_head, full);
             };

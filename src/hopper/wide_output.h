@@ -24,7 +24,7 @@ class WideOutput {
 
   ATTENTILE_DEVICE void run() {
     shared_.ring.for_each([&](const DecodeWork& work) {
-      pass_tile();
+      at_.advance();  // past Q, which the scorer releases for these warps too
       output_[0].clear();
       output_[1].clear();
       for (int32_t left = work.blocks.size();; --left) {
@@ -37,6 +37,7 @@ class WideOutput {
       const float upper = scales[tile::thread_row(0)];
       const float lower = scales[tile::thread_row(1)];
       release_second_half();
+      if (!ptx::any_lane(tile::thread_row(0) < work.rows.size())) return;
       store(work, 0, upper);
       store(work, 1, lower);
     });
@@ -45,6 +46,12 @@ class WideOutput {
  private:
   using Element = typename Config::Element;
   static constexpr int kQuarter = Config::kHalf / 2;
+  using Values = tile::SharedOperand<Element, Config::kKeys, kQuarter>;
+
+  ATTENTILE_DEVICE Values own_values(int half) const {
+    auto& first = shared_.halves[0].template columns<kQuarter>(first_column_);
+    return first.operand().in_stage(2 * at_.half(half).stage());
+  }
 
   ATTENTILE_DEVICE void pass_tile() {
     shared_.wait_for(at_);
@@ -59,6 +66,8 @@ class WideOutput {
 
   // Releases the first half as early as can be, since the next keys' second half waits for it.
   ATTENTILE_DEVICE void add_block() {
+    const auto weights = shared_.extras[0].operand().in_stage(at_.extra());
+    const Values values[] = {own_values(0), own_values(1)};
     ptx::mbarrier_wait(shared_.weighted[weighted_at_.stage()], weighted_at_.parity());
     weighted_at_.advance();
     const float* owed = shared_.owed_factors[at_.extra()];
@@ -73,10 +82,7 @@ class WideOutput {
     output_[1].pin();
     ptx::wgmma_fence();
     ATTENTILE_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      tile::start_a_b(output_[half], shared_.extras[at_.extra()].operand(),
-                      shared_.half(at_, half).template columns<kQuarter>(first_column_).operand());
-    }
+    for (int half = 0; half < 2; ++half) tile::start_a_b(output_[half], weights, values[half]);
     tile::finish<1>(output_[0]);
     shared_.pipeline.release(at_.half(0));
     tile::finish<0>(output_[1]);

@@ -25,7 +25,9 @@ class WideScorer {
 
   ATTENTILE_DEVICE void run() {
     shared_.ring.for_each([&](const DecodeWork& work) {
-      take_queries(work);
+      has_rows_ = ptx::any_lane(warp_row() < work.rows.size());
+      has_few_rows_ = ptx::any_lane(work.rows.size() <= Config::kRows / 2);
+      take_queries();
       softmax_.clear();
       const float k_scale =
           Config::kFp8 ? cache_scale(params_.k_scale, work.sequence.batch, work.k_head) : 1;
@@ -37,6 +39,7 @@ class WideScorer {
         at_.advance();
       }
       finish_rows(work);
+      ptx::fence_async_proxy();
       announce_weights();
       at_.advance();
     });
@@ -48,14 +51,11 @@ class WideScorer {
   using Panel = tile::Operand<Element, tile::kPanelColumns>;
 
   ATTENTILE_DEVICE static int warp_row() { return tile::thread_row(0) / 16 * 16; }
-  ATTENTILE_DEVICE static bool has_rows(const DecodeWork& work) {
-    return ptx::any_lane(warp_row() < work.rows.size());
-  }
   ATTENTILE_DEVICE static void sync() { ptx::named_barrier_sync(1, tile::kWarpgroupThreads); }
 
-  ATTENTILE_DEVICE void take_queries(const DecodeWork& work) {
-    const auto take = [has_rows = has_rows(work)](auto& operand, auto& source) {
-      if (has_rows) {
+  ATTENTILE_DEVICE void take_queries() {
+    const auto take = [&](auto& operand, auto& source) {
+      if (has_rows_) {
         operand.load(source, warp_row());
       } else {
         operand = {};
@@ -71,11 +71,12 @@ class WideScorer {
     ptx::fence_async_proxy();
     take(extra_queries_, shared_.extras[at_.extra()]);
     take(second_queries_, shared_.half(at_, 1));
-    shared_.release(at_);
+    shared_.release(at_, 1 + Config::kOutputWarps / Config::kScorerWarps);
     at_.advance();
     sync();
   }
 
+  // Follows a fence.
   ATTENTILE_DEVICE void announce_weights() {
     ptx::mbarrier_arrive_as_warp(shared_.weighted[weighted_at_.stage()]);
     weighted_at_.advance();
@@ -89,9 +90,21 @@ class WideScorer {
     }
   }
 
+  // Few rows are bound by memory, so their values' place had better come free before any wait.
+  ATTENTILE_DEVICE void wait_for_half(int half, bool& owes_weights) {
+    if (has_few_rows_ && owes_weights &&
+        (Config::kFp8 || !shared_.pipeline.is_full(at_.half(half)))) {
+      ptx::fence_async_proxy();
+      announce_weights();
+      owes_weights = false;
+    }
+    shared_.pipeline.wait_full(at_.half(half));
+  }
+
   // The slower product, with Q in shared memory, comes first: the second half is the last to land.
-  ATTENTILE_DEVICE void start_scores(Scores& scores) {
-    shared_.pipeline.wait_full(at_.half(0));
+  // It also hides the fence for the block before's weights.
+  ATTENTILE_DEVICE void start_scores(Scores& scores, bool owes_weights) {
+    wait_for_half(0, owes_weights);
     const auto& keys = shared_.keys[at_.extra()];
     if constexpr (Config::kFp8) {
       tile::widen_rows<16>(shared_.extras[at_.extra()], warp_row());
@@ -99,36 +112,33 @@ class WideScorer {
       ptx::fence_async_proxy();
       sync();
     } else if (!goes_by_tma(params_, {keys[0].live & keys[1].live, 0})) {
-      shared_.pipeline.wait_full(at_.half(1));
+      wait_for_half(1, owes_weights);
       ptx::fence_async_proxy();
     }
     ptx::wgmma_fence();
     tile::start_a_bt(scores, shared_.first_queries.operand(), shared_.half(at_, 0).operand());
     tile::start_a_bt(scores, extra_queries_, shared_.extras[at_.extra()].operand(), true);
-    shared_.pipeline.wait_full(at_.half(1));
-    ptx::wgmma_fence();
-    tile::start_a_bt(scores, second_queries_, shared_.half(at_, 1).operand(), true);
+    ptx::fence_async_proxy();
+    wait_for_half(1, owes_weights);
+    tile::start_a_bt_in_two(scores, second_queries_, shared_.half(at_, 1), [&] {
+      if (owes_weights) announce_weights();
+    });
   }
 
   // Leaves the cursor at the tile that holds the block's values and weights.
   ATTENTILE_DEVICE void weigh(const DecodeWork& work, int32_t block, bool follows_another,
                               float k_scale) {
     Scores scores;
-    // Few rows wait for memory instead, so their values' place had better come free at once.
-    const bool delays = ptx::any_lane(work.rows.size() > Config::kRows / 2);
-    if (follows_another && !delays) announce_weights();
-    start_scores(scores);
-    if (follows_another && delays) announce_weights();
+    start_scores(scores, follows_another);
     // The output warps keep a tile of values until these weights have been used.
     if (params_.values_are_keys) shared_.release(at_);
     const auto& keys = shared_.keys[at_.extra()];
     const bool is_plain = ptx::any_lane((keys[0].is_plain & keys[1].is_plain) != 0);
-    const bool is_used = has_rows(work);
     tile::finish<0>(scores);
 
     // A warp without rows leaves zeros, which draw the least power.
     tile::Operand<Element, Config::kKeys> weights;
-    if (is_used) {
+    if (has_rows_) {
       if (is_plain) {
         scale_plain_scores(scores, params_, k_scale);
       } else {
@@ -156,7 +166,6 @@ class WideScorer {
     for (int row = 0; row < tile::kThreadRows; ++row) {
       shared_.owed_factors[at_.extra()][tile::thread_row(row)] = softmax_.owed_factor(row);
     }
-    ptx::fence_async_proxy();
   }
 
   ATTENTILE_DEVICE void finish_rows(const DecodeWork& work) {
@@ -178,6 +187,8 @@ class WideScorer {
   Shared& shared_;
   WideCursor at_;
   tile::Cursor<Shared::kExtras> weighted_at_;
+  bool has_rows_ = false;  // this warp
+  bool has_few_rows_ = false;
   tile::OnlineSoftmax softmax_;
   Panel extra_queries_;
   tile::Operand<Element, Config::kHalf> second_queries_;

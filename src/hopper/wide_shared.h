@@ -59,9 +59,9 @@ struct WideShared {
     ptx::fence_mbarrier_init();
   }
 
-  ATTENTILE_DEVICE void release(const WideCursor& at) {
-    pipeline.release(at.half(0));
-    pipeline.release(at.half(1));
+  ATTENTILE_DEVICE void release(const WideCursor& at, int warps = 1) {
+    pipeline.release(at.half(0), warps);
+    pipeline.release(at.half(1), warps);
   }
 
   ATTENTILE_DEVICE void wait_for(const WideCursor& at) {

@@ -1,4 +1,4 @@
-"""How Hopper's decode kernels share their work: instantiations, teams, clusters and guesses."""
+"""How Hopper's decode kernels share their work: instantiations, teams and clusters."""
 
 import re
 
@@ -16,7 +16,6 @@ from harness import (
     check,
     coin,
     gpu_kernels_only,
-    gpu_only,
     hopper_only,
     lengths,
     randn,
@@ -204,41 +203,13 @@ def test_pair_has_the_bits_of_lone_blocks(pair_inputs):
     assert_same(attentile.attention(q[:, :, 64:], k, v, **options), expected[:, :, 64:])
 
 
-@gpu_only
-@every_split
-@pytest.mark.parametrize("is_captured", [False, True], ids=["stream", "graph"])
-@pytest.mark.parametrize(
-    "shape",
-    [{"heads": (32, 8), "sizes": (128, 128)}, {"heads": (128, 1), "sizes": (576, 512)}],
-    ids=["team", "pair"],
-)
-def test_lengths_that_the_previous_kernel_writes(shape, is_captured, split):
-    """A block guesses its first work from the old lengths, and must drop that guess.
-
-    PyTorch's kernels let no other start early. So the writer is a slow attention in one block,
-    whose FP16 output has the lengths' bits. From 1024 up, those are normal numbers.
-    """
-    q, k, v, options = paged([8192] * 4, **shape)
-    used = options["seqlens_k"]
-    zeros = torch.zeros(1, 2**16, 1, 8, dtype=torch.float16, device=q.device)
-    values = zeros.clone()
-
-    def step():
-        target = used.view(torch.float16).view(1, 1, 1, 8)
-        attentile.attention(zeros[:, :1], zeros, values, num_splits=1, out=target)
-        return run(q, k, v, **options, **split)
-
-    graph = torch.cuda.CUDAGraph()
-    if is_captured:
-        with torch.cuda.graph(graph):
-            result = step()
-    rounds = [[1024, 0, 8191, 3000], [1024, 0, 8191, 3001], [0] * 4, [8192] * 4, [8192] * 4]
-    for wanted in map(lengths, rounds):
-        values[:] = wanted.view(torch.float16)
-        torch.cuda._sleep(20_000_000)  # so that both calls are queued before the first starts
-        if is_captured:
-            graph.replay()
-        else:
-            result = step()
-        assert_same(used, wanted)
-        assert_same(result, check(q, k, v, **options, **split))
+@memcheck
+@pytest.mark.parametrize("odd_length", [130, 0, 700], ids=["equal", "shorter", "longer"])
+@pytest.mark.parametrize("sizes", [(64, 64), (512, 512)], ids=str)
+def test_shares_that_may_end_with_their_sequences(sizes, odd_length, monkeypatch):
+    """Where they do, the merge kernel leaves without a look at what the shares left."""
+    monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", "4")
+    k_lengths = [130] * (36 if ON_EMULATOR else 264)
+    k_lengths[20] = odd_length
+    q, k, v, options = paged(k_lengths, heads=(4, 1), sizes=sizes)
+    check(q, k, v, **options)

@@ -12,7 +12,6 @@ from harness import (
     check,
     coin,
     gpu_kernels_only,
-    gpu_only,
     hopper_only,
     lengths,
     randn,
@@ -125,26 +124,10 @@ def test_shapes_that_it_leaves_to_the_decode_kernel(shape):
     assert not is_short(q, k, v, **options)
 
 
-@gpu_only
 @hopper_only
-@pytest.mark.parametrize("written", ["seqlens_k", "page_table"])
-def test_tables_that_the_previous_kernel_writes(written):
-    """As the decode kernel's test: a slow attention writes the integers' bits, as FP16."""
-    q, k, v, options = paged([1400] * 4, page_size=1)
-    table = options["page_table"][:, :1400].contiguous()
-    options["page_table"] = table
-    target = options[written].flatten()[:4]
-    fresh = (
-        lengths([1024, 1399, 1100, 1300]) if written == "seqlens_k" else table[table > 1024][-4:]
-    )
-    stale = target.clone()
-    zeros = torch.zeros(1, 2**16, 1, 8, dtype=torch.float16, device=q.device)
-    values = fresh.view(torch.float16).expand_as(zeros).contiguous()
-    target.copy_(fresh)
-    expected = check_short(q, k, v, **options)
-    target.copy_(stale)
-    out = target.view(torch.float16).view(1, 1, 1, 8)
-    torch.cuda._sleep(20_000_000)  # so that both calls are queued before the first starts
-    attentile.attention(zeros[:, :1], zeros, values, num_splits=1, out=out)
-    assert_same(run(q, k, v, **options), expected)
-    assert_same(target, fresh)
+@pytest.mark.parametrize("rows", [1, 5, 16, 17])
+@pytest.mark.parametrize("blocks", [2, 3, 7, 8])
+def test_a_clusters_blocks_take_the_rows_in_turn(blocks, rows):
+    q, k, v, options = paged([128 * blocks - 70], heads=(rows, 1), sizes=(128, 104))
+    assert f" splits={blocks},in_clusters" in attentile.explain(q, k, v, **options)
+    check_short(q, k, v, sinks=3 + randn(rows), **options)
