@@ -123,8 +123,8 @@ struct MergeParams {
   Divisor fractions;
   Divisor sequence_units;
   bool clears_unused_rows;
-  const int32_t* schedule;  // null unless equal lengths would give each team whole sequences
-  int32_t team_sequences;   // as many as that
+  const int32_t* schedule;
+  int32_t team_sequences;  // above 0, equal lengths would give each team this many whole ones
   DecodeResults results;
 };
 

@@ -7,10 +7,12 @@
 #include "gpu/guess.h"
 #include "gpu/line.h"
 #include "gpu/unused_rows.h"
+#include "gpu/work_ring.h"
 #include "ptx/driver.h"
 #include "ptx/math.h"
 #include "ptx/thread.h"
 #include "tile/registers.h"
+#include "tile/scan.h"
 
 namespace attentile::gpu {
 namespace {
@@ -104,14 +106,20 @@ ATTENTILE_DEVICE CutUnit find_fixed_parts(const MergeParams& params, int32_t tas
 // A share that ends with a sequence cuts nothing there. Its task then need not wait, and so leaves
 // its multiprocessor to the next kernel.
 ATTENTILE_DEVICE bool is_known_whole(const MergeParams& params, int32_t task) {
-  if (params.schedule == nullptr) return false;
+  if (params.team_sequences == 0) return false;
   const Splitting& splitting = params.splitting;
-  const Line line(params.schedule, splitting.batch);
+  int32_t own_end = 0;
+  if (uint32_t errors = 0; params.schedule == nullptr) {
+    own_end = tile::running_sum(splitting.width(lane_sequence(splitting, errors, Peek{})));
+  }
+  const auto end_of_first = [&](int32_t sequences) {
+    if (params.schedule != nullptr) return scheduled_end(params.schedule, sequences - 1);
+    return sequences > 0 ? ptx::shuffle(own_end, sequences - 1) : 0;
+  };
   const int32_t team = splitting.team.quotient(task / 2);
-  const Range share = Shares(line.length(), splitting.teams).of(team);
-  const int32_t first = team * params.team_sequences;
-  return task % 2 == 0 ? line.of(first).begin == share.begin
-                       : line.of(first + params.team_sequences - 1).end == share.end;
+  const Range share = Shares(end_of_first(splitting.batch), splitting.teams).of(team);
+  return end_of_first((team + task % 2) * params.team_sequences) ==
+         (task % 2 == 0 ? share.begin : share.end);
 }
 
 template <class Element>

@@ -28,12 +28,14 @@ class ShareWalk {
 
   // Includes the wait for the previous kernel.
   ATTENTILE_DEVICE void run() {
-    Line line(params_.schedule, splitting_.batch);
+    Line line(params_);
     if (ptx::lane_index() == 0) state_.guess.blocks = {0, 0};
     const bool is_small = params_.schedule == nullptr;
     if (is_small) {
       uint32_t errors = 0;
       adopt(lane_sequence(splitting_, errors, Peek{}), line);
+    } else {
+      set_length(line.read_schedule());
     }
     ATTENTILE_NO_UNROLL
     for (stage_ = Stage::kGuessing;; stage_ = Stage::kGuessed) {
@@ -43,7 +45,7 @@ class ShareWalk {
       if (is_final) break;
     }
     if (ptx::lane_index() == 0) post([](DecodeWork& work) { work.blocks = {0, 0}; });
-    if (!is_small) check_schedule(line);
+    if (!is_small) check_schedule();
   }
 
  private:
@@ -55,8 +57,7 @@ class ShareWalk {
     const DecodeWork& work = state_.guess;
     const int32_t block_keys = splitting_.block_keys.value();
     const int32_t key = work.blocks.begin * block_keys + kLaneKeys * ptx::lane_index();
-    const int32_t blocks = params_.schedule == nullptr ? 2 : 3;
-    const int32_t end = lesser(work.blocks.end, work.blocks.begin + blocks) * block_keys;
+    const int32_t end = lesser(work.blocks.end, work.blocks.begin + 2) * block_keys;
     if (params_.run_keys > 0 && key >= work.keys.begin &&
         key + kLaneKeys <= lesser(end, work.keys.end)) {
       const KeyPlace place = params_.pages.locate(work.sequence.k_slab, key, Peek{});
@@ -86,11 +87,21 @@ class ShareWalk {
 
   ATTENTILE_DEVICE void adopt(const Sequence& own, Line& line) {
     state_.sequences[ptx::lane_index()] = own;
-    line.set_width(splitting_.width(own));
+    set_length(line.set_width(splitting_.width(own)));
+  }
+
+  ATTENTILE_DEVICE void set_length(int32_t length) {
+    ptx::sync_warp();
+    if (ptx::lane_index() == 0) {
+      state_.line = length;
+      state_.team = splitting_.team.quotient(ptx::block_index());
+      state_.member = splitting_.team.remainder(ptx::block_index());
+      state_.share = Shares(length, splitting_.teams).of(state_.team);
+    }
     ptx::sync_warp();
   }
 
-  // A small batch adopts the true lengths if they differ.
+  // Also brings the line up to date.
   ATTENTILE_DEVICE bool guess_holds(Line& line) {
     if (params_.schedule == nullptr) {
       ptx::mbarrier_wait(ring_.sequences_read, 0);
@@ -99,21 +110,25 @@ class ShareWalk {
       adopt(own, line);
       return false;
     }
+    const int32_t length = line.read_schedule();
+    const bool has_same_length = length == state_.line;
+    set_length(length);
     if (!state_.guess.exists()) return false;
     const int32_t index = state_.guess.sequence.batch;
-    const int32_t length = line.length();
     const Range places = line.of(index);
+    // A half-written schedule may have led to a later sequence of the share.
+    const bool has_same_places = places.contains(state_.share.begin) &&
+                                 places.begin == state_.places.begin &&
+                                 places.end == state_.places.end;
     uint32_t errors = 0;
-    const Sequence sequence = splitting_.sequence(index, errors);
-    return ptx::any_lane(sequence == state_.guess.sequence && length == state_.line &&
-                         places.begin == state_.places.begin && places.end == state_.places.end);
+    return ptx::any_lane(splitting_.sequence(index, errors) == state_.guess.sequence &&
+                         has_same_length && has_same_places);
   }
 
   ATTENTILE_DEVICE void confirm(Line& line) {
     ptx::sync_warp();
     if (state_.guess.exists()) prefetch_for_guess();
     ptx::wait_for_previous_kernel();
-    line.trust_memory();
     stage_ = Stage::kWalking;
     if (guess_holds(line) && ptx::lane_index() == 0) {
       post([&](DecodeWork& work) { work = state_.guess; });
@@ -127,19 +142,11 @@ class ShareWalk {
   }
 
   ATTENTILE_DEVICE void walk(const Line& line) {
-    const int32_t length = line.length();
-    if (ptx::lane_index() == 0) {
-      state_.line = length;
-      state_.team = splitting_.team.quotient(ptx::block_index());
-      state_.member = splitting_.team.remainder(ptx::block_index());
-      state_.share = Shares(length, splitting_.teams).of(state_.team);
-    }
-    ptx::sync_warp();
     for (int32_t index = line.find(state_.share.begin); index < splitting_.batch; ++index) {
       const Range places = line.of(index);
       if (places.begin >= state_.share.end || state_.share.empty()) break;
       if (!places.empty() && places.end <= state_.line && ptx::lane_index() == 0) {
-        walk_sequence(line, index, places);
+        walk_sequence(index, places);
       }
       // A guess takes only the first sequence, so that it depends on no other one's lengths.
       if (ptx::any_lane(stage_ <= Stage::kGuessed)) break;
@@ -147,18 +154,23 @@ class ShareWalk {
   }
 
   // Each block checks its own entries.
-  ATTENTILE_DEVICE void check_schedule(const Line& line) const {
+  ATTENTILE_DEVICE void check_schedule() const {
     for (int32_t index = ptx::block_index() * tile::kWarpThreads + ptx::lane_index();
          index < splitting_.batch; index += ptx::block_count() * tile::kWarpThreads) {
-      if (line.of(index).empty()) report(params_, ATTENTILE_BAD_SCHEDULE);
+      if (scheduled_end(params_.schedule, index) <= scheduled_end(params_.schedule, index - 1)) {
+        report(params_, ATTENTILE_BAD_SCHEDULE);
+      }
     }
   }
 
-  ATTENTILE_DEVICE void walk_sequence(const Line& line, int32_t index, Range places) {
+  ATTENTILE_DEVICE void walk_sequence(int32_t index, Range places) {
+    const auto read = [&](const int32_t* word) {
+      return stage_ == Stage::kGuessing ? ptx::peek(word) : *word;
+    };
     uint32_t errors = 0;
     const Sequence& sequence = state_.draft.sequence =
         params_.schedule == nullptr ? state_.sequences[index]
-                                    : splitting_.sequence(index, errors, line.reader());
+                                    : splitting_.sequence(index, errors, read);
     if (stage_ != Stage::kGuessing) report(params_, errors);
     const int32_t passes = splitting_.passes(sequence);
     if (passes == 0) return;

@@ -48,6 +48,9 @@ class ShortDecodePlan {
   ShortDecodePlan(const AttentionProblem& problem, const ptx::DeviceInfo& device);
 
   void share_out(const ptx::DeviceInfo& device);
+  int32_t unit_rows() const {
+    return lesser(splitting_.most_queries * splitting_.group.value(), kShortRows);
+  }
   int64_t rounds_of(int64_t parts) const;
   int64_t rounds() const { return rounds_of(parts_); }
   int width() const { return greater(problem_.head_dim, problem_.value_dim) <= 64 ? 64 : 128; }

@@ -83,12 +83,12 @@ class ShortDecoder {
     tile::gather_rows<kShortWarpKeys>(own_tile(index), 0, row(source, place_), source.row_bytes);
   }
 
-  // Null for a row that the unit lacks.
+  // Null for a row that the unit lacks, and in a warp without keys.
   ATTENTILE_DEVICE const std::byte* query_row(int row) const {
     const int index = ptx::lane_index() / 4 + 8 * row;
     const RowIndex at = params_.splitting.row(unit_, index);
-    return index < unit_.rows.size() ? params_.q.row(unit_.sequence.q_slab, at.token, at.head)
-                                     : nullptr;
+    const bool is_needed = index < unit_.rows.size() && first_key_ < keys_.end;
+    return is_needed ? params_.q.row(unit_.sequence.q_slab, at.token, at.head) : nullptr;
   }
 
   ATTENTILE_DEVICE void prefetch_query(const std::byte* query) const {
@@ -128,7 +128,8 @@ class ShortDecoder {
       const std::byte* const q_rows[] = {query_row(0), query_row(1)};
       if (guesses) {
         prefetch(place_);
-        prefetch(locate(first_key_ + round_keys()));
+        if (const int32_t next = first_key_ + round_keys(); next < keys_.end)
+          prefetch(locate(next));
         for (const std::byte* query : q_rows) prefetch_query(query);
         ptx::wait_for_previous_kernel();
         ptx::allow_next_kernel();

@@ -32,16 +32,22 @@ ShortDecodePlan::ShortDecodePlan(const AttentionProblem& problem, const ptx::Dev
       units_(splitting_.units(splitting_.most_queries)) {
   share_out(device);
   if (parts_ == 1 || in_clusters_) return;
-  part_rows_ = lesser(splitting_.most_queries * splitting_.group.value(), kShortRows);
+  part_rows_ = unit_rows();
   sums_offset_ = workspace_.add(blocks() * part_rows_ * sizeof(RowSums));
   values_offset_ = workspace_.add(blocks() * part_rows_ * problem.value_dim * sizeof(float));
 }
 
-// Takes the first of these in which a warp has one round of keys, or else the last: a cluster of
-// small blocks, a cluster of large ones, and large ones all over the card.
+// Tries these in turn until a warp has one round of keys: a small block or a cluster of them, a
+// large block or a cluster of those, and large ones all over the card.
 void ShortDecodePlan::share_out(const ptx::DeviceInfo& device) {
   const int64_t places = device.multiprocessors / (problem_.batch * units_);
-  if (places == 0) return;
+  if (places <= 1) {
+    // On a full card, warps without keys only cost time. The join needs one for each four rows.
+    const int64_t needed = greater<int64_t>(
+        ceil_div<int64_t>(problem_.max_seqlen_k, kShortWarpKeys), ceil_div(unit_rows(), 4));
+    if (needed < warps_) warps_ = narrow(greater(needed, places + 1));
+    if (places == 0 || needed <= warps_) return;
+  }
   const auto take = [&](int64_t warps, int64_t most_parts) {
     warps_ = narrow(lesser<int64_t>(warps, device.shared_bytes / short_warp_bytes(width())));
     const auto wanted = ceil_div<int64_t>(problem_.max_seqlen_k, int64_t{warps_} * kShortWarpKeys);
@@ -49,6 +55,7 @@ void ShortDecodePlan::share_out(const ptx::DeviceInfo& device) {
   };
   const int64_t cluster = is_hopper(problem_.backend) ? lesser<int64_t>(places, kReadsInFlight) : 1;
   take(kMostShortWarps / 2, cluster);
+  if (parts_ == 2) take(kMostShortWarps, 1);
   // Clusters of large blocks cannot have every multiprocessor, since each lies within one GPC.
   if (rounds() > 1) take(kMostShortWarps, cluster > 2 ? lesser(cluster, places * 3 / 4) : cluster);
   in_clusters_ = parts_ > 1;

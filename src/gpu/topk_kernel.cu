@@ -90,7 +90,7 @@ class Search {
     if (keys_.size() > kListRoom) {
       float tile[kLaneScores];
       list_maxima(tile);
-      narrow(window, call_.topk / 8);
+      narrow(window, call_.topk * blocks_ / 8);  // more blocks have more room for a loose bound
       window = list_from(window.low, tile);
     } else {
       count_ = size_;

@@ -44,13 +44,10 @@ struct BackwardConfig : TileConfig<Row> {
   static constexpr bool kHoldsPanel = kFused;
   static constexpr bool kFreesMixing = kHoldsPanel && Row::kShape.tile.value_dim == 64;
 
-  // dQ's terms need both consumers' dS. Made a step late, they let the two drift apart, so that
-  // one's exponentials run under the other's products. Wider heads have no registers for that.
-  static constexpr bool kDelaysQuerySums = kFused && Row::kShape.tile.head_dim == 64;
-
-  // Other plain kernels of that width drift apart by taking turns at the exponentials.
-  static constexpr bool kTakesTurns =
-      !kFused && !Row::kShape.tile.general && Row::kShape.tile.head_dim == 64;
+  // At head size 64 the exponentials take long, so the consumers take turns at them, and one's run
+  // under the others' products. dQ's terms need both consumers' dS, and so are made a step late.
+  static constexpr bool kTakesTurns = !Row::kShape.tile.general && Row::kShape.tile.head_dim == 64;
+  static constexpr bool kDelaysQuerySums = kFused && kTakesTurns;
 };
 
 // One consumer of a split kernel. The first makes P and dV, and passes P on; the second makes dK.

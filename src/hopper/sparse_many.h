@@ -7,7 +7,7 @@
 // A tile's weights take the place of its rotated channels.
 //
 // Barriers. The output warps release a tile, since they finish with it last. Its weights are
-// announced only when most of the next tile's Q·Kᵀ has been issued, so that their product with the
+// announced late, once most of the next tile's Q·Kᵀ has been issued, so that their product with the
 // values keeps the tensor cores busy under that tile's softmax.
 //
 // Segments. With 512-wide keys in two segments, the rows may be the heads of several tokens.
@@ -150,6 +150,7 @@ class ManyHeadsScorer {
 
   // A pair's loaders are its bound, so their next place had better come free before any wait.
   ATTENTILE_DEVICE void wait_for_half(int half, bool& owes_weights) {
+    static_assert(!Config::kPaired || Config::kQuantised, "only those have fenced their weights");
     if (Config::kPaired && owes_weights && !shared_.hand_over.is_full(at_, half)) {
       announce_weights();
       owes_weights = false;

@@ -2,15 +2,15 @@
 //
 // Roles. In warpgroup 0, a warp schedules (share_walk.h) and two load Q, K and V (wide_loader.h).
 // Warpgroup 1 turns each block of 64 keys into weights (wide_scorer.h). Warpgroups 2 and 3 multiply
-// those by V, for half of the columns each (wide_output.h).
+// those by V, for half of the columns each (wide_output.h). Two of their warps load the first Q.
 //
 // Memory. A ring of two and a half tiles takes a work's Q, then its keys, and between them its
 // values if those are not the keys. Over half of Q moves on to registers. That is what leaves room
 // for the last half tile, without which every load would be waited for.
 //
 // Barriers. Every consumer warp releases every half tile of K and V, so they come free in order.
-// The weights of a block are announced only when most of the next block's Q·Kᵀ has been issued, so
-// that their product with V keeps the tensor cores busy under that block's softmax.
+// The scorer alone releases Q. A block's weights are announced late, once most of the next block's
+// Q·Kᵀ has been issued, so that their product with V keeps the tensor cores busy under its softmax.
 //
 // Bound. Memory up to 32 rows for each key head; from 64, the tensor cores and the card's power.
 #pragma once

@@ -88,6 +88,17 @@ def test_tables_of_a_large_batch(shape, written, monkeypatch):
     assert_sees(fresh, target, q, k, v, options)
 
 
+def test_a_half_written_schedule(monkeypatch):
+    """One missing entry leads the blocks before it to the second sequence of their share."""
+    monkeypatch.setenv("ATTENTILE_NO_SHORT_DECODE", "1")
+    q, k, v, options = paged([300] * 64, **SHAPES["team"])
+    schedule = options["schedule"] = lengths(range(400, 26000, 400))
+    target = schedule[32:36]
+    fresh = target.clone()
+    target[0] = 0
+    assert_sees(fresh, target, q, k, v, options)
+
+
 @hopper_only
 @pytest.mark.parametrize("written", ["seqlens_k", "page_table"])
 def test_tables_of_the_short_kernel(written, monkeypatch):

@@ -206,10 +206,21 @@ def test_pair_has_the_bits_of_lone_blocks(pair_inputs):
 @memcheck
 @pytest.mark.parametrize("odd_length", [130, 0, 700], ids=["equal", "shorter", "longer"])
 @pytest.mark.parametrize("sizes", [(64, 64), (512, 512)], ids=str)
-def test_shares_that_may_end_with_their_sequences(sizes, odd_length, monkeypatch):
+@pytest.mark.parametrize("batch", [32, 128])
+def test_shares_that_may_end_with_their_sequences(batch, sizes, odd_length, monkeypatch):
     """Where they do, the merge kernel leaves without a look at what the shares left."""
     monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", "4")
-    k_lengths = [130] * (36 if ON_EMULATOR else 264)
+    k_lengths = [130] * batch
     k_lengths[20] = odd_length
-    q, k, v, options = paged(k_lengths, heads=(4, 1), sizes=sizes)
+    q, k, v, options = paged(k_lengths, heads=(4, 1) if ON_EMULATOR else (8, 4), sizes=sizes)
+    check(q, k, v, **options)
+
+
+@pytest.mark.parametrize("place", [0, 70, 149], ids=["first", "middle", "last"])
+def test_shares_far_from_where_equal_lengths_would_put_them(place, monkeypatch):
+    """A block holds the ends of the sequences near there, and must search for any others."""
+    monkeypatch.setenv("ATTENTILE_EMULATOR_SMS", "5")
+    k_lengths = [3] * 149
+    k_lengths.insert(place, 90_000)
+    q, k, v, options = paged(k_lengths, heads=(2, 1), sizes=(8, 8), page_size=64)
     check(q, k, v, **options)

@@ -65,6 +65,18 @@ def test_drafts_of_two_tiles(k_lengths, k_heads, band):
     check_short(q, k, v, **band, **options)
 
 
+@pytest.mark.parametrize(
+    ("rows", "keys", "warps"), [(4, 32, 1), (5, 32, 2), (3, 96, 3), (12, 7, 3)]
+)
+def test_a_full_card_has_only_the_warps_that_it_needs(rows, keys, warps):
+    q, k, v = (
+        randn(140, tokens, heads, 128, dtype=torch.bfloat16)
+        for tokens, heads in ((1, rows), (keys, 1), (keys, 1))
+    )
+    assert f" tile=16x{32 * warps} " in attentile.explain(q, k, v)
+    check_short(q, k, v)
+
+
 def test_keys_without_pages():
     q, k, v = (randn(2, tokens, 2, 64, dtype=torch.bfloat16) for tokens in (1, 600, 600))
     k[1, 333:] = v[1, 333:] = torch.nan
@@ -125,8 +137,15 @@ def test_shapes_that_it_leaves_to_the_decode_kernel(shape):
 
 
 @hopper_only
+def test_a_cluster_of_two_large_blocks():
+    q, k, v, options = paged([450] * (12 if ON_EMULATOR else 50), heads=(13, 1), sizes=(128, 128))
+    assert " splits=2,in_clusters" in attentile.explain(q, k, v, **options)
+    check_short(q, k, v, **options)
+
+
+@hopper_only
 @pytest.mark.parametrize("rows", [1, 5, 16, 17])
-@pytest.mark.parametrize("blocks", [2, 3, 7, 8])
+@pytest.mark.parametrize("blocks", [3, 5, 7, 8])
 def test_a_clusters_blocks_take_the_rows_in_turn(blocks, rows):
     q, k, v, options = paged([128 * blocks - 70], heads=(rows, 1), sizes=(128, 104))
     assert f" splits={blocks},in_clusters" in attentile.explain(q, k, v, **options)
