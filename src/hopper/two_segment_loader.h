@@ -38,6 +38,8 @@ class TwoSegmentLoader {
   }
 
  private:
+  static constexpr int kChunkBytes = sizeof(tile::Chunk);
+
   struct Corner {
     int32_t column;
     int32_t row;
@@ -92,25 +94,49 @@ class TwoSegmentLoader {
   }
 
   // Takes each row from the chunk in which its first key lies, and the consumer shifts it into
-  // place. Zeros follow the window's last key.
-  ATTENTILE_DEVICE void copy_values(int32_t first_key, int first_channel) {
-    constexpr int kChunkBytes = sizeof(tile::Chunk);
+  // place. Zeros follow the window's last key. Calls copy(target, source, bytes) for each chunk.
+  template <class Copy>
+  ATTENTILE_DEVICE void copy_rows(uintptr_t source, int row_bytes, Copy copy) {
     const int lane = ptx::lane_index();
-    const int keys = lesser(params_.rows.live_keys() - first_key, params_.step_keys.value());
-    const int reach = keys * static_cast<int>(sizeof(Element)) - lane * kChunkBytes;
-    uintptr_t source = value_row<Element>(params_, work_.batch, first_channel, first_key);
-    pipeline().wait_empty(at_);
+    const int reach = row_bytes - lane * kChunkBytes;
     ATTENTILE_NO_UNROLL
     for (int first = 0; first < kSegmentPanel; first += 8) {
       ATTENTILE_UNROLL
       for (int row = 0; row < 8; ++row, source += sizeof(Element) * params_.v.strides.head) {
         const int lead = static_cast<int>(source % kChunkBytes);
-        ptx::copy_async_first(stage().chunk(row, lane) + 8 * first,
-                              source - lead + lane * kChunkBytes,
-                              clamped(reach + lead, 0, kChunkBytes));
+        copy(stage().chunk(row, lane) + 8 * first, source - lead + lane * kChunkBytes,
+             clamped(reach + lead, 0, kChunkBytes));
       }
     }
-    ptx::arrive_after_copies(pipeline().full(at_));
+  }
+
+  // memcheck takes any cp.async for 16 bytes, so none may reach over the end of V.
+  ATTENTILE_DEVICE void copy_near_end(tile::Chunk* target, uintptr_t source, int bytes) const {
+    if (bytes == 0 || source + kChunkBytes <= params_.v_end) {
+      return ptx::copy_async_first(target, source, bytes);
+    }
+    ATTENTILE_NO_UNROLL
+    for (int i = 0; 2 * i < kChunkBytes; ++i) {
+      reinterpret_cast<uint16_t*>(target)[i] =
+          2 * i < bytes ? reinterpret_cast<const uint16_t*>(source)[i] : 0;
+    }
+  }
+
+  ATTENTILE_DEVICE void copy_values(int32_t first_key, int first_channel) {
+    const int keys = lesser(params_.rows.live_keys() - first_key, params_.step_keys.value());
+    const int row_bytes = keys * static_cast<int>(sizeof(Element));
+    const auto row = [&](int index) {
+      return value_row<Element>(params_, work_.batch, first_channel + index, first_key);
+    };
+    pipeline().wait_empty(at_);
+    if (row(kSegmentPanel - 1) + row_bytes + kChunkBytes <= params_.v_end) {
+      copy_rows(row(0), row_bytes, [](auto... chunk) { ptx::copy_async_first(chunk...); });
+      ptx::arrive_after_copies(pipeline().full(at_));
+    } else {
+      copy_rows(row(0), row_bytes, [&](auto... chunk) { copy_near_end(chunk...); });
+      ptx::wait_for_copies();
+      ptx::mbarrier_arrive(pipeline().full(at_));
+    }
     at_.advance();
   }
 

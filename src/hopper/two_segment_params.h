@@ -31,6 +31,7 @@ struct TwoSegmentParams {
   ptx::TensorMap v_map;  // likewise, with the contiguous axis first; unused if that is unaligned
   TwoSegmentRows rows;
   attentile_input v;
+  uintptr_t v_end;  // just past its last element that is read
   ValueLayout layout;
   ptx::Eviction eviction;
   Divisor splits;     // also the blocks of a cluster

@@ -45,6 +45,12 @@ ValueLayout layout_of(const attentile_input& v) {
   return fits_tma ? ValueLayout::kTransposed : ValueLayout::kUnaligned;
 }
 
+uintptr_t end_of_transposed(const TwoSegmentProblem& problem, const attentile_input& v) {
+  const int64_t last_row =
+      (problem.batch - 1) * v.strides.batch + (problem.head_dim - 1) * v.strides.head;
+  return reinterpret_cast<uintptr_t>(v.data) + 2 * (last_row + live_keys(problem));
+}
+
 class Plan final : public TwoSegmentPlan {
  public:
   Plan(const TwoSegmentProblem& problem, int splits)
@@ -77,6 +83,7 @@ class Plan final : public TwoSegmentPlan {
         .v_map = {},
         .rows = {problem(), tensors},
         .v = tensors.v,
+        .v_end = end_of_transposed(problem(), tensors.v),
         .layout = layout,
         .eviction = reads_again ? ptx::Eviction::kNormal : ptx::Eviction::kFirst,
         .splits = Divisor(splits_),

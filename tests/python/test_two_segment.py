@@ -72,6 +72,15 @@ def test_head_sizes(width, lay_out):
     check(q, k, lay_out(v), 200, 101, causal=True, sinks=randn(5))
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("keys", [1, 301])
+@pytest.mark.parametrize("lead", [1, 4, 7])
+def test_values_whose_memory_ends_inside_16_bytes(lead, keys):
+    q, k, v = inputs(2, 5, 1, keys, 128)
+    shifted = v.new_empty(lead + v.numel())[lead:].view_as(v).copy_(v)
+    check(q, k, shifted, keys - 1, 1)
+
+
 @every_dtype
 def test_dtypes(dtype):
     check(*inputs(2, 3, 1, 75, 128, dtype), 40, 35, scale=0.3, sinks=randn(3, dtype=dtype))
