@@ -142,6 +142,7 @@ class ShareWalk {
   }
 
   ATTENTILE_DEVICE void walk(const Line& line) {
+    ptx::sync_warp();  // lane 0 changes the state that all have just read
     for (int32_t index = line.find(state_.share.begin); index < splitting_.batch; ++index) {
       const Range places = line.of(index);
       if (places.begin >= state_.share.end || state_.share.empty()) break;

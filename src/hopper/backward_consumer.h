@@ -51,7 +51,7 @@ class BackwardConsumer {
         at_.advance();
         follows_another = true;
       } while (!block_.warp_has(Block::kLast));
-      if constexpr (Config::kDelaysQuerySums) query_sums_.add(row_at_.stage());
+      if constexpr (Config::kDelaysQuerySums) query_sums_.add(row_at_.stage(), [] {});
       shared_.row_pipeline.release(row_at_);
       store_gradients();
     }
@@ -225,12 +225,17 @@ class BackwardConsumer {
     return stages[0].operand(first_row()).in_stage(row_at_.stage());
   }
 
+  ATTENTILE_DEVICE void address_query_sums() {
+    const int64_t first_row = offset_of(params_.queries.strides, work().sequence.k_slab,
+                                        block_.first, shared_.queries[at_.stage()].head);
+    query_sums_.address({first_row, greater(-block_.first, 0)});
+  }
+
   ATTENTILE_DEVICE void finish_step() {
-    if constexpr (Config::kFused) {
-      query_sums_.address({offset_of(params_.queries.strides, work().sequence.k_slab, block_.first,
-                                     shared_.queries[at_.stage()].head),
-                           greater(-block_.first, 0)});
-      if constexpr (!Config::kDelaysQuerySums) query_sums_.add(row_at_.stage());
+    if constexpr (Config::kDelaysQuerySums) {
+      address_query_sums();
+    } else if constexpr (Config::kFused) {
+      query_sums_.add(row_at_.stage(), [&] { address_query_sums(); });
     }
     if constexpr (Config::kMakesScoring) tile::finish<0>(d_scoring_);
     if constexpr (Config::kMakesValues) tile::finish<0>(d_values_);

@@ -75,10 +75,12 @@ class QuerySumsMaker {
     sums_at_.advance();
   }
 
-  // Both of those. It also waits for every earlier product.
-  ATTENTILE_DEVICE void add(uint32_t row_stage) {
+  // Both of those, with meanwhile() under the product. It also waits for every earlier product.
+  template <class Meanwhile>
+  ATTENTILE_DEVICE void add(uint32_t row_stage, Meanwhile meanwhile) {
     Terms terms;
     start(terms, row_stage);
+    meanwhile();
     tile::finish<0>(terms);
     send(terms);
   }
