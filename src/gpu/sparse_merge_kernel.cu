@@ -40,11 +40,8 @@ void merge_sparse_parts(const ATTENTILE_GRID_CONSTANT SparseParams params) {
   const TokenPlace token = tiling.token(list);
   const float scale = params.results.finish<tile::FastMath>(
       token, head, {all.sums.reference, all.sums.sum, largest}, ptx::thread_index() == 0);
-  const auto pair = [&](int first) -> uint64_t {
-    return ptx::pack<Element>(all.values.at[first] * scale, all.values.at[first + 1] * scale);
-  };
-  reinterpret_cast<uint64_t*>(params.results.output<Element>(token, head))[ptx::thread_index()] =
-      pair(0) | pair(2) << 32U;
+  store_four(params.results.output<Element>(token, head) + 4 * ptx::thread_index(), all.values,
+             scale);
 }
 
 // Few parts mean many rows, whose blocks must be small to run at once.
