@@ -41,7 +41,7 @@ def assert_sees(fresh, target, q, k, v, options):
     """`target`, a part of one of the options, becomes `fresh` just before the call."""
     stale, writer = target.clone(), SlowWriter(target)
     target.copy_(fresh)
-    expected = run(q, k, v, **options)
+    expected = check(q, k, v, **options)
     target.copy_(stale)
     writer.prepare(fresh)
     writer.write()
