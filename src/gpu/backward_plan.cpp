@@ -114,6 +114,7 @@ class TiledBackwardPlan final : public BackwardPlan {
                          MaskTilesPlan(problem, choice, shape.tile.columns, workspace_)});
       if (shape.makes == Makes::kAll) rows_.sum_columns = shape.tile.head_dim;
     }
+    if (is_hopper(problem.backend)) rows_.sums_order = SumsOrder::kByMatrices;
     statistics_offset_ = workspace_.add(rows_.count * sizeof(RowStatistics));
     const int64_t part_rows =
         parts_ > 1 ? key_slabs() * problem.k_tokens * problem.k_heads * parts_ : 0;

@@ -151,8 +151,30 @@ void write_row_statistics(const ATTENTILE_GRID_CONSTANT RowParams params) {
   });
 }
 
-// Two lanes share 16 columns. The sums come in fours, of which half belong to each lane's chunk of
-// d_q: the even lane reads fours 0 and 2, the odd one 1 and 3, and they trade halves.
+// Two lanes share 16 columns. The even one has read fours 0 and 2 of them, and the odd one 1 and 3.
+// Half of those sums belong to the other's chunk of d_q, so they trade.
+template <class Element>
+ATTENTILE_DEVICE tile::Chunk gather_chunk(const RowParams& params, const Floats (&fours)[2]) {
+  const bool odd = ptx::lane_index() % 2 != 0;
+  const bool by_matrices = params.rows.sums_order == SumsOrder::kByMatrices;
+  const auto pair = [&](int four, int half) {
+    const float* sums = &fours[four].at[2 * half];
+    return ptx::pack<Element>(sums[0] * params.scale, sums[1] * params.scale);
+  };
+  tile::Chunk chunk;
+  ATTENTILE_UNROLL
+  for (int i = 0; i < 2; ++i) {
+    const uint32_t for_even = by_matrices ? pair(0, i) : pair(i, 0);
+    const uint32_t for_odd = by_matrices ? pair(1, i) : pair(i, 1);
+    const uint32_t traded = ptx::shuffle_xor(odd ? for_even : for_odd, 1);
+    const uint32_t of_even = odd ? traded : for_even;
+    const uint32_t of_odd = odd ? for_odd : traded;
+    chunk.words[2 * i] = by_matrices ? ptx::permute_bytes(of_even, of_odd, 0x5410) : of_even;
+    chunk.words[2 * i + 1] = by_matrices ? ptx::permute_bytes(of_even, of_odd, 0x7632) : of_odd;
+  }
+  return chunk;
+}
+
 template <class Element>
 ATTENTILE_KERNEL(kThreads)
 void write_d_q(const ATTENTILE_GRID_CONSTANT RowParams params) {
@@ -160,36 +182,29 @@ void write_d_q(const ATTENTILE_GRID_CONSTANT RowParams params) {
   ptx::allow_next_kernel();
   const Patches& patches = params.patches;
   const int chunk = patches.lane_chunk();
-  const bool odd = chunk % 2 != 0;
+  const bool swizzled = params.rows.sums_order == SumsOrder::kByMatrices;
   const int sixteen = lesser(chunk, patches.row_chunks - 1) / 2;
   patches.for_each_of_warp([&](Patch patch) {
     Floats fours[kLaneRows][2];
     ATTENTILE_UNROLL
     for (int row = 0; row < kLaneRows; ++row) {
       const int64_t place = patches.workspace_row(patches.lane_token(patch, row), patch.head);
-      const auto* sums =
-          reinterpret_cast<const Floats*>(params.rows.sums_of(place, sixteen / 4) +
-                                          BackwardRows::place_of_sixteen(place, sixteen % 4));
-      fours[row][0] = sums[chunk % 2];
-      fours[row][1] = sums[chunk % 2 + 2];
+      ATTENTILE_UNROLL
+      for (int i = 0; i < 2; ++i) {
+        const int four = sixteen % 4 * 4 + 2 * i + chunk % 2;
+        fours[row][i] = *reinterpret_cast<const Floats*>(
+            params.rows.sums_of(place, sixteen / 4) +
+            BackwardRows::swizzled_place(swizzled ? static_cast<uint32_t>(place) : 0, four));
+      }
     }
     ATTENTILE_UNROLL
     for (int row = 0; row < kLaneRows; ++row) {
-      uint32_t words[4];
-      ATTENTILE_UNROLL
-      for (int i = 0; i < 2; ++i) {
-        const auto& sums = fours[row][i].at;
-        const uint32_t low = ptx::pack<Element>(sums[0] * params.scale, sums[1] * params.scale);
-        const uint32_t high = ptx::pack<Element>(sums[2] * params.scale, sums[3] * params.scale);
-        const uint32_t traded = ptx::shuffle_xor(odd ? low : high, 1);
-        words[2 * i] = odd ? traded : low;
-        words[2 * i + 1] = odd ? high : traded;
-      }
+      const tile::Chunk gathered = gather_chunk<Element>(params, fours[row]);
       const int32_t token = patches.lane_token(patch, row);
       Element* d_q = static_cast<Element*>(params.d_q.data) +
                      patches.offset(params.d_q.strides, token, patch.head);
       ptx::store_if(token < patches.tokens && chunk < patches.row_chunks,
-                    d_q + chunk * kChunkElements, words);
+                    d_q + chunk * kChunkElements, gathered.words);
     }
   });
 }

@@ -17,6 +17,13 @@ struct alignas(8) RowStatistics {
   float delta;  // d_out·out - d_lse
 };
 
+// How the sums of d_q lie in a row, four to 16 bytes: as each back end's accumulators are best
+// stored.
+enum class SumsOrder : uint8_t {
+  kByThreads,   // four a of each 16 columns holds 2 a + {0, 1, 8, 9}
+  kByMatrices,  // four a of each 8 columns holds a + {0, 2, 4, 6}, at swizzled_place()
+};
+
 // Dense workspace arrays with an entry for each row of q, ordered by head, then batch, then token.
 struct BackwardRows {
   Strides strides;  // in rows; addressed with a slab, as in core/sequence.h
@@ -24,11 +31,10 @@ struct BackwardRows {
   RowStatistics* statistics;
 
   // FP32 sums of d_q before scaling, `sum_columns` to a row; null where d_q is written directly.
-  // They lie as a warp's accumulators are best stored. Each 64 columns are a plane of their own. Of
-  // each 16 columns, place 4 a + 2 b + c holds column 8 b + 2 a + c (a < 4; b, c < 2). And in odd
-  // rows, each two neighbouring sixteens change places, so that two rows share no bank.
+  // Each 64 columns are a plane of their own.
   float* d_q_sums;
   int32_t sum_columns;
+  SumsOrder sums_order = SumsOrder::kByThreads;
 
   static constexpr int kPlaneColumns = 64;
 
@@ -36,8 +42,9 @@ struct BackwardRows {
     return d_q_sums + (plane * count + row) * kPlaneColumns;
   }
 
-  ATTENTILE_HOST_DEVICE static int place_of_sixteen(int64_t row, int sixteen) {
-    return 16 * (sixteen ^ static_cast<int>(row & 1));
+  // Eight neighbouring rows share no bank of shared memory.
+  ATTENTILE_HOST_DEVICE static int swizzled_place(uint32_t row, int four) {
+    return 4 * (four ^ static_cast<int>(row % 8));
   }
 };
 

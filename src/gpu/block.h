@@ -22,6 +22,10 @@ struct alignas(8) Block {
   static constexpr uint32_t kStartsSum = 128;   // 8 bits: its P·V is not added to the one before
   static constexpr uint32_t kCustom = 256;      // with kPartial: so may the custom mask
 
+  // In the fused backward kernel, the bits from here on hold its first row in BackwardRows,
+  // modulo 8.
+  static constexpr int kRowShift = 16;
+
   int32_t first;
   uint32_t flags;
 

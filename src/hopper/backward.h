@@ -14,7 +14,7 @@
 // Barriers. As in the forward kernel, a work arrives with its rows and a block with its columns. In
 // the fused kernel dSᵀ alternates between two buffers, each with a barrier for its two halves. A
 // buffer needs no release: passing the other's barrier shows that both warpgroups are done with it.
-// At head size 64, named barriers give the turns at the exponentials.
+// In the other kernels of head size 64, named barriers give the turns at the exponentials.
 //
 // Bound. The tensor cores and the power limit; in the fused kernel, shared memory's bandwidth too.
 #pragma once

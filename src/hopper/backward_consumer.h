@@ -51,7 +51,7 @@ class BackwardConsumer {
         at_.advance();
         follows_another = true;
       } while (!block_.warp_has(Block::kLast));
-      if constexpr (Config::kDelaysQuerySums) query_sums_.add(row_at_.stage(), [] {});
+      if constexpr (Config::kFused) query_sums_.add_latest(row_at_.stage());
       shared_.row_pipeline.release(row_at_);
       store_gradients();
     }
@@ -94,7 +94,7 @@ class BackwardConsumer {
 
   ATTENTILE_DEVICE void start_work() {
     if constexpr (Config::kHoldsPanel) {
-      auto& values = shared_.row_mixing[Config::kFreesMixing ? 0 : row_at_.stage()];
+      auto& values = shared_.row_mixing()[Config::kFreesMixing ? 0 : row_at_.stage()];
       held_.load(values.template columns<tile::kPanelColumns>(0), first_row() + warp_row());
       if constexpr (Config::kFreesMixing) shared_.mixing_pipeline.release({});
     }
@@ -125,7 +125,7 @@ class BackwardConsumer {
     ATTENTILE_UNROLL
     for (int row = 0; row < kThreadRows; ++row) {
       own_[row].delta =
-          row_product(shared_.row_outputs[row_at_.stage()], shared_.row_mixing[row_at_.stage()],
+          row_product(shared_.row_outputs[row_at_.stage()], shared_.row_mixing()[row_at_.stage()],
                       first_row() + thread_row(row));
     }
     ATTENTILE_UNROLL
@@ -169,9 +169,9 @@ class BackwardConsumer {
       tile::start_a_bt(weights, row_operand(shared_.row_scoring), scoring);
     if constexpr (Config::kAddsTerms) shared_.terms.start_adding(2 * at_.stage(), weights);
     if constexpr (Config::kHoldsPanel) {
-      tile::start_a_bt(d_scores, held_, row_operand(shared_.row_mixing), mixing);
+      tile::start_a_bt(d_scores, held_, row_operand(shared_.row_mixing()), mixing);
     } else if constexpr (Config::kMakesScoring) {
-      tile::start_a_bt(d_scores, row_operand(shared_.row_mixing), mixing, Config::kSplit);
+      tile::start_a_bt(d_scores, row_operand(shared_.row_mixing()), mixing, Config::kSplit);
     }
     if constexpr (Config::kAddsTerms) shared_.terms.start_adding(2 * at_.stage() + 1, d_scores);
     if constexpr (Config::kGeneral) {
@@ -186,23 +186,26 @@ class BackwardConsumer {
     Factor rounded_d_scores;
     if constexpr (Config::kMakesValues) rounded_weights.round_from(weights);
     if constexpr (Config::kMakesScoring) rounded_d_scores.round_from(d_scores);
+    // A wait among the products below would make ptxas run out of registers.
+    if constexpr (Config::kFused) query_sums_.wait_for_earlier(follows_another);
     ptx::wgmma_fence();
-    if constexpr (Config::kDelaysQuerySums) {
+    if constexpr (Config::kMakesValues) tile::start_a_b(d_values_, rounded_weights, mixing, true);
+    if constexpr (Config::kSplit && !kReceivesWeights) pass_on(weights);
+    if constexpr (Config::kFused) query_sums_.store(rounded_d_scores, block_);
+    if constexpr (Config::kMakesScoring)
       tile::start_a_b(d_scoring_, rounded_d_scores, scoring, true);
-      tile::Accumulator<64> terms;
-      query_sums_.start(terms, row_at_.stage(), follows_another);
-      tile::start_a_b(d_values_, rounded_weights, mixing, true);
-      tile::finish<1>(terms);
-      query_sums_.share(rounded_d_scores);
-      if (follows_another) query_sums_.send(terms);
+    if constexpr (Config::kFused) {
+      query_sums_.add_earlier(row_at_.stage(), follows_another, [&] { release_columns<1>(); });
     } else {
-      if constexpr (Config::kMakesValues) tile::start_a_b(d_values_, rounded_weights, mixing, true);
-      if constexpr (Config::kSplit && !kReceivesWeights) pass_on(weights);
-      if constexpr (Config::kFused) query_sums_.share(rounded_d_scores);
-      if constexpr (Config::kMakesScoring)
-        tile::start_a_b(d_scoring_, rounded_d_scores, scoring, true);
+      release_columns<0>();
     }
-    finish_step();
+  }
+
+  template <int kLaterProducts>
+  ATTENTILE_DEVICE void release_columns() {
+    if constexpr (Config::kMakesScoring) tile::finish<kLaterProducts>(d_scoring_);
+    if constexpr (Config::kMakesValues) tile::finish<kLaterProducts>(d_values_);
+    shared_.column_pipeline.release(at_);
   }
 
   // Products starve other reads of shared memory, so the columns' statistics are read before them:
@@ -223,23 +226,6 @@ class BackwardConsumer {
   template <class Tile>
   ATTENTILE_DEVICE auto row_operand(const Tile* stages) const {
     return stages[0].operand(first_row()).in_stage(row_at_.stage());
-  }
-
-  ATTENTILE_DEVICE void address_query_sums() {
-    const int64_t first_row = offset_of(params_.queries.strides, work().sequence.k_slab,
-                                        block_.first, shared_.queries[at_.stage()].head);
-    query_sums_.address({first_row, greater(-block_.first, 0)});
-  }
-
-  ATTENTILE_DEVICE void finish_step() {
-    if constexpr (Config::kDelaysQuerySums) {
-      address_query_sums();
-    } else if constexpr (Config::kFused) {
-      query_sums_.add(row_at_.stage(), [&] { address_query_sums(); });
-    }
-    if constexpr (Config::kMakesScoring) tile::finish<0>(d_scoring_);
-    if constexpr (Config::kMakesValues) tile::finish<0>(d_values_);
-    shared_.column_pipeline.release(at_);
   }
 
   ATTENTILE_DEVICE float lse(int row, int slot) const {
@@ -292,19 +278,25 @@ class BackwardConsumer {
   // Turns S into P and dP into dS, less the scale.
   ATTENTILE_DEVICE void differentiate_plain(Scores& weights, Scores& d_scores,
                                             const Offsets& offsets) {
-    tile::ElementMask<kColumns> mask;
-    if (block_.warp_has(Block::kPartial)) mask = position_mask();
-    tile::finish<Config::kAddsTerms ? 2 : Config::kMakesScoring ? 1 : 0>(weights);
-    if (block_.warp_has(Block::kPartial)) mask.apply(weights, -kInfinity);
-
-    turns_.take();
     const float scale = params_.score.scale;
-    const bool subtracts_lse = ptx::any_lane(has_huge_lse());
-    if (subtracts_lse) {
-      weights.for_each([&](float& score, int row, int slot) {
-        score = lesser(tile::rounded_product(score, scale) - lse(row, slot), 0.0F);
-      });
+    const bool is_unusual = ptx::any_lane(block_.has(Block::kPartial) || has_huge_lse());
+    // Short rows have many partial blocks, whose masks had better be made under the product.
+    tile::ElementMask<kColumns> mask;
+    if (!Config::kFused && is_unusual) mask = position_mask();
+    tile::finish<Config::kAddsTerms ? 2 : Config::kMakesScoring ? 1 : 0>(weights);
+    bool subtracts_lse = false;
+    // One branch for both, since each costs the usual block as much as a dozen instructions.
+    if (is_unusual) {
+      if constexpr (Config::kFused) mask = position_mask();
+      mask.apply(weights, -kInfinity);
+      subtracts_lse = ptx::any_lane(has_huge_lse());
+      if (subtracts_lse) {
+        weights.for_each([&](float& score, int row, int slot) {
+          score = lesser(tile::rounded_product(score, scale) - lse(row, slot), 0.0F);
+        });
+      }
     }
+    turns_.take();
     const float factor = subtracts_lse ? kLog2E : scale * kLog2E;
     const auto exponent = [&](float score, int row, int slot) {
       if constexpr (Config::kAddsTerms) {

@@ -48,7 +48,7 @@ class BackwardProducer {
       if (Config::kRowStages == 1 && exists && ptx::elect_one()) {
         shared_.row_scoring[0].prefetch(params_.rows.scoring, head, token, slab);
         if constexpr (Config::kMakesScoring) {
-          shared_.row_mixing[0].prefetch(params_.rows.mixing, head, token, slab);
+          shared_.row_mixing()->prefetch(params_.rows.mixing, head, token, slab);
         }
       }
       if (Config::kFindsStatistics && exists) prefetch_lses(work);
@@ -67,7 +67,7 @@ class BackwardProducer {
         };
         load(shared_.row_scoring[at.stage()], params_.rows.scoring);
         if constexpr (Config::kMakesScoring) {
-          load(shared_.row_mixing[Config::kFreesMixing ? 0 : at.stage()], params_.rows.mixing);
+          load(shared_.row_mixing()[Config::kFreesMixing ? 0 : at.stage()], params_.rows.mixing);
         }
         if constexpr (Config::kFindsStatistics)
           load(shared_.row_outputs[at.stage()], params_.out_map);
@@ -162,57 +162,76 @@ class BackwardProducer {
     if (!work.common_keys.covers(columns)) block.flags |= Block::kPartial;
 
     if constexpr (Config::kByKeys) {
-      wait_and_describe_queries(work, block, head);
+      load_queries(work, block, head);
     } else {
-      shared_.column_pipeline.wait_empty(at_);
-    }
-    const bool has_dead_keys = !Config::kByKeys && block.has(Block::kHasDeadKeys);
-    auto& scoring = shared_.column_scoring[at_.stage()];
-    auto& mixing = shared_.column_mixing[at_.stage()];
-    if (ptx::elect_one()) {
-      shared_.blocks[at_.stage()] = block;
-      ptx::Mbarrier& done = has_dead_keys ? shared_.landed : shared_.column_pipeline.full(at_);
-      const int slab = work.sequence.k_slab;
-      scoring.load(params_.columns.scoring, head, first, slab, done, ptx::Eviction::kNormal);
-      mixing.load(params_.columns.mixing, head, first, slab, done, ptx::Eviction::kNormal);
-    }
-    if (has_dead_keys) {
-      ptx::mbarrier_wait(shared_.landed, landed_at_.parity());
-      landed_at_.advance();
-      zero_dead_keys(scoring, params_.score.key_mask_of(work.sequence), first);
-      zero_dead_keys(mixing, params_.score.key_mask_of(work.sequence), first);
-      ptx::fence_async_proxy();
-      shared_.column_pipeline.fill_without_loads(at_, Shared::kColumnLoads);
+      load_keys(work, block, head);
     }
     at_.advance();
   }
 
-  // The statistics are on their way while the stage is still in use.
-  ATTENTILE_DEVICE void wait_and_describe_queries(const Work& work, Block& block, int32_t head) {
+  // One lane calls this.
+  ATTENTILE_DEVICE void start_columns(const Work& work, int32_t first, int32_t head,
+                                      ptx::Mbarrier& done) {
+    const int slab = work.sequence.k_slab;
+    shared_.column_scoring[at_.stage()].load(params_.columns.scoring, head, first, slab, done,
+                                             ptx::Eviction::kNormal);
+    shared_.column_mixing[at_.stage()].load(params_.columns.mixing, head, first, slab, done,
+                                            ptx::Eviction::kNormal);
+  }
+
+  ATTENTILE_DEVICE void load_keys(const Work& work, Block block, int32_t head) {
+    const bool has_dead_keys = block.has(Block::kHasDeadKeys);
+    shared_.column_pipeline.wait_empty(at_);
+    if (ptx::elect_one()) {
+      shared_.blocks[at_.stage()] = block;
+      start_columns(work, block.first, head,
+                    has_dead_keys ? shared_.landed : shared_.column_pipeline.full(at_));
+    }
+    if (!has_dead_keys) return;
+    ptx::mbarrier_wait(shared_.landed, landed_at_.parity());
+    landed_at_.advance();
+    const uint8_t* live = params_.score.key_mask_of(work.sequence);
+    zero_dead_keys(shared_.column_scoring[at_.stage()], live, block.first);
+    zero_dead_keys(shared_.column_mixing[at_.stage()], live, block.first);
+    ptx::fence_async_proxy();
+    shared_.column_pipeline.fill_without_loads(at_, Shared::kColumnLoads);
+  }
+
+  // The statistics are on their way while the stage is still in use. They are stored only after the
+  // loads have started, since products hold up every other access to shared memory.
+  ATTENTILE_DEVICE void load_queries(const Work& work, Block block, int32_t head) {
     const int32_t first = block.first;
     const int lane = ptx::lane_index();
-    const RowStatistics* statistics =
-        params_.queries.statistics +
-        offset_of(params_.queries.strides, work.sequence.k_slab, first + lane, head);
+    const int64_t first_row = offset_of(params_.queries.strides, work.sequence.k_slab, first, head);
     RowStatistics own[kColumnsPerLane];
-    bool huge = false;
     ATTENTILE_UNROLL
     for (int i = 0; i < kColumnsPerLane; ++i) {
       const int column = lane + tile::kWarpThreads * i;
       const bool exists = column < kColumns && first + column >= 0 && params_.group > 0;
-      own[i] = exists ? statistics[column - lane] : RowStatistics{kInfinity, 0};
-      huge = huge || is_huge(own[i].lse);
+      own[i] =
+          exists ? params_.queries.statistics[first_row + column] : RowStatistics{kInfinity, 0};
     }
-    if (ptx::any_lane(huge)) block.flags |= Block::kHuge;
     shared_.column_pipeline.wait_empty(at_);
+    if (ptx::elect_one()) start_columns(work, first, head, shared_.column_pipeline.full(at_));
+
+    bool huge = false;
+    ATTENTILE_UNROLL
+    for (const RowStatistics& query : own) huge = huge || is_huge(query.lse);
+    if (ptx::any_lane(huge)) block.flags |= Block::kHuge;
+    if constexpr (Config::kFused) block.flags |= (first_row & 7) << Block::kRowShift;
+    if (lane == 0) {
+      shared_.blocks[at_.stage()] = block;
+      shared_.queries[at_.stage()].head = head;
+      if constexpr (Config::kFused)
+        shared_.sums_places[place_at_.stage()] = {first_row, greater(-first, 0)};
+    }
+    place_at_.advance();
     ATTENTILE_UNROLL
     for (int i = 0; i < kColumnsPerLane; ++i) {
       const int column = lane + tile::kWarpThreads * i;
-      if (column >= kColumns) continue;
-      describe_query(column, own[i], block.has(Block::kHuge));
+      if (column < kColumns) describe_query(column, own[i], block.has(Block::kHuge));
     }
     if constexpr (Config::kAddsTerms) ptx::fence_async_proxy();
-    if (lane == 0) shared_.queries[at_.stage()].head = head;
     shared_.column_pipeline.fill_without_loads(at_);
   }
 
@@ -237,6 +256,7 @@ class BackwardProducer {
   WorkInbox inbox_;
   tile::Cursor<Config::kColumnStages> at_;
   tile::Cursor<1> landed_at_;
+  tile::Cursor<Shared::kSumsPlaces> place_at_;
 };
 
 }  // namespace attentile::gpu::hopper

@@ -40,14 +40,17 @@ struct BackwardConfig : TileConfig<Row> {
   static constexpr bool kAddsTerms = kByKeys && !kSplit && !Row::kShape.tile.general;
 
   // The first 64 channels of V stay in registers, to spare shared memory's bandwidth. If those are
-  // all, V's place is free at once, and one stage is enough.
+  // all, V's place is free at once, and one stage is enough. Otherwise they arrive in a buffer of
+  // dS, which leaves room for a third stage of columns.
   static constexpr bool kHoldsPanel = kFused;
   static constexpr bool kFreesMixing = kHoldsPanel && Row::kShape.tile.value_dim == 64;
+  static constexpr bool kOverlaysMixing = kHoldsPanel && !kFreesMixing;
+  static_assert(!kOverlaysMixing || (kRowStages == 1 && Row::kShape.tile.columns == 64));
 
   // At head size 64 the exponentials take long, so the consumers take turns at them, and one's run
-  // under the others' products. dQ's terms need both consumers' dS, and so are made a step late.
-  static constexpr bool kTakesTurns = !Row::kShape.tile.general && Row::kShape.tile.head_dim == 64;
-  static constexpr bool kDelaysQuerySums = kFused && kTakesTurns;
+  // under the others' products. A fused kernel's fall out of step by themselves.
+  static constexpr bool kTakesTurns =
+      !kFused && !Row::kShape.tile.general && Row::kShape.tile.head_dim == 64;
 };
 
 // One consumer of a split kernel. The first makes P and dV, and passes P on; the second makes dK.
@@ -64,6 +67,11 @@ struct BackwardShared {
   static constexpr int kRowStages = Config::kRowStages;
   static constexpr int kColumnStages = Config::kColumnStages;
   static_assert(kRowStages + 3 <= kWorkSlots);
+  using RowMixing = Tile<Config::kRows, Config::kValueDim>;
+
+  // The places need no release: a block's terms have left when the third after it is released.
+  static constexpr int kSumsPlaces = 8;
+  static_assert(kColumnStages + 3 <= kSumsPlaces);
 
   // A square of dQ's terms, on its way to memory.
   struct alignas(128) QuerySums {
@@ -73,12 +81,6 @@ struct BackwardShared {
   struct SumsPlace {
     int64_t first_row;  // of the block, in BackwardRows
     int32_t skipped;    // queries before query 0; negative when the schedule has ended
-  };
-
-  // Each consumer has its own, so that they need not keep in step.
-  struct SumsHandOver {
-    SumsPlace places[2];
-    tile::Pipeline<1> pipeline;
   };
 
   // P, on its way from each thread of one consumer to the same thread of the other.
@@ -95,20 +97,20 @@ struct BackwardShared {
   Tile<Config::kRows, Config::kHeadDim> row_scoring[kRowStages];
   Tile<Config::kColumns, Config::kHeadDim> column_scoring[kColumnStages];
   Tile<Config::kColumns, Config::kValueDim> column_mixing[kColumnStages];
+  [[no_unique_address]] Optional<Config::kMakesScoring && !Config::kOverlaysMixing,
+                                 RowMixing[Config::kFreesMixing ? 1 : kRowStages]> own_row_mixing;
   [[no_unique_address]] Optional<
-      Config::kMakesScoring,
-      Tile<Config::kRows, Config::kValueDim>[Config::kFreesMixing ? 1 : kRowStages]> row_mixing;
-  [[no_unique_address]] Optional<Config::kFused,
-                                 Tile<Config::kRows, round_up(Config::kColumns, 64)>[2]> d_scores;
-  [[no_unique_address]] Optional<Config::kFindsStatistics,
-                                 Tile<Config::kRows, Config::kValueDim>[kRowStages]> row_outputs;
+      Config::kFused,
+      Tile<Config::kRows, round_up(Config::kColumns, 64)>[Config::kOverlaysMixing ? 3 : 2]>
+      d_scores;
+  [[no_unique_address]] Optional<Config::kFindsStatistics, RowMixing[kRowStages]> row_outputs;
   // For each stage, the terms of S and then those of dP.
   [[no_unique_address]] Optional<Config::kAddsTerms,
                                  ColumnTerms<Config::kColumns, 2 * kColumnStages>> terms;
   [[no_unique_address]] Optional<Config::kFused, QuerySums[Config::kConsumers]> query_sums;
   [[no_unique_address]] Optional<Config::kByKeys, Queries[kColumnStages]> queries;
   [[no_unique_address]] Optional<Config::kSplit, PassedWeights[2]> weights;
-  [[no_unique_address]] Optional<Config::kFused, SumsHandOver[Config::kConsumers]> sums_hand_overs;
+  [[no_unique_address]] Optional<Config::kFused, SumsPlace[kSumsPlaces]> sums_places;
   Work works[kWorkSlots];
   Block blocks[kColumnStages];
   // The compiler would hold these parameters in registers throughout. Read from here, it cannot.
@@ -120,22 +122,33 @@ struct BackwardShared {
   tile::Pipeline<kColumnStages> column_pipeline;
   tile::Pipeline<1> mixing_pipeline;  // only for its release
   [[no_unique_address]] Optional<Config::kSplit, tile::Pipeline<2>> weights_pipeline;
-  ptx::Mbarrier d_scores_stored[2];
+  [[no_unique_address]] Optional<Config::kFused, ptx::Mbarrier[2]> d_scores_stored;
+  [[no_unique_address]] Optional<Config::kFused, tile::Pipeline<1>[Config::kConsumers]>
+      sums_pipelines;
   ptx::Mbarrier landed;  // for blocks whose dead keys are zeroed before the consumers see them
 
   static constexpr int kRowLoads = Config::kFindsStatistics ? 3 : Config::kMakesScoring ? 2 : 1;
   static constexpr int kColumnLoads = 2;
+
+  // An overlaid V starts in the second buffer of dS, and goes on behind it.
+  ATTENTILE_DEVICE RowMixing* row_mixing() {
+    if constexpr (Config::kOverlaysMixing) {
+      return reinterpret_cast<RowMixing*>(&d_scores[1]);
+    } else {
+      return own_row_mixing;
+    }
+  }
 
   ATTENTILE_DEVICE void init_barriers() {
     constexpr int kLoaderWarps = 2;
     work_pipeline.init(kLoaderWarps);
     row_pipeline.init(Config::kConsumerWarps, kRowLoads);
     column_pipeline.init(Config::kConsumerWarps, kColumnLoads + (Config::kByKeys ? 1 : 0));
-    for (ptx::Mbarrier& barrier : d_scores_stored)
-      ptx::mbarrier_init(barrier, Config::kConsumerWarps);
     mixing_pipeline.init(Config::kConsumerWarps);
     if constexpr (Config::kFused) {
-      for (SumsHandOver& own : sums_hand_overs) own.pipeline.init(1, Config::kConsumerWarps / 2);
+      for (ptx::Mbarrier& barrier : d_scores_stored)
+        ptx::mbarrier_init(barrier, Config::kConsumerWarps);
+      for (auto& pipeline : sums_pipelines) pipeline.init(1, Config::kConsumerWarps / 2);
     }
     if constexpr (Config::kSplit) {
       weights_pipeline.init(Config::kConsumerWarps / 2, Config::kConsumerWarps / 2);

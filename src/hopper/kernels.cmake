@@ -39,7 +39,7 @@ backward_kernel(64   64    128  96      2      4      Queries          general b
 backward_kernel(64   64    128  64      2      4      KeysAndValues    general bf16 fp16)
 backward_kernel(128  128   192  64      1      4      Queries          plain   bf16)
 backward_kernel(128  128   128  80      1      3      KeysAndValues    plain   bf16)
-backward_kernel(128  128   128  64      1      2      All              plain   bf16)
+backward_kernel(128  128   128  64      1      3      All              plain   bf16)
 backward_kernel(128  128   128  64      2      3      Queries          general bf16)
 backward_kernel(128  128   128  32      2      4      KeysAndValues    general bf16)
 backward_kernel(192  128   128  96      1      2      Queries          plain   bf16)
@@ -54,7 +54,7 @@ backward_kernel(64   64    128  128     2      3      KeysAndValues    custom  b
 backward_kernel(64   64    128  128     2      2      All              custom  bf16)
 backward_kernel(128  128   128  64      2      3      Queries          custom  bf16)
 backward_kernel(128  128   128  64      1      4      KeysAndValues    custom  bf16)
-backward_kernel(128  128   128  64      1      2      All              custom  bf16)
+backward_kernel(128  128   128  64      1      3      All              custom  bf16)
 
 #             kind   width rows keys cache  emulated
 decode_kernel(Decode 64    128  256  same   bf16)

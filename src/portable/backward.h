@@ -46,18 +46,16 @@ ATTENTILE_DEVICE void add_query_terms(const BackwardRows& rows, const SumsPlace&
 
   const int first_query = first_tile * kWarpRows + row_in_warp(0);
   const int64_t first_row = place.first_row + first_query;
-  float* const sums =
-      rows.sums_of(first_row, channel / BackwardRows::kPlaneColumns) + 4 * tile::lane_in_quad();
+  float* const sums = rows.sums_of(first_row, channel / BackwardRows::kPlaneColumns) +
+                      channel % BackwardRows::kPlaneColumns + 4 * tile::lane_in_quad();
   ATTENTILE_UNROLL
   for (int i = 0; i < kTiles * kThreadRows; ++i) {
     if (first_query + 8 * i < place.skipped) continue;
     ATTENTILE_UNROLL
     for (int slot = 0; slot < kSlice / 4; slot += 4) {
-      const int sixteen = channel % BackwardRows::kPlaneColumns / 16 + slot / 4;
       const auto term = [&](int next) { return terms[i / 2].at(i % 2, slot + next); };
-      ptx::add_four(sums + 8 * i * BackwardRows::kPlaneColumns +
-                        BackwardRows::place_of_sixteen(first_row, sixteen),
-                    term(0), term(1), term(2), term(3));
+      ptx::add_four(sums + 8 * i * BackwardRows::kPlaneColumns + 4 * slot, term(0), term(1),
+                    term(2), term(3));
     }
   }
 }
