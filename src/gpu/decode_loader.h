@@ -5,6 +5,7 @@
 
 #include "gpu/decode_keys.h"
 #include "gpu/decode_shared.h"
+#include "ptx/async_copy.h"
 #include "ptx/thread.h"
 #include "tile/gather.h"
 #include "tile/pipeline.h"
@@ -15,6 +16,7 @@ template <class Config>
 ATTENTILE_DEVICE void load_decode_stages(const DecodeParams& params, DecodeShared<Config>& shared,
                                          int loader) {
   constexpr int kStride = 32 * Config::kLoaders;
+  const ptx::CachePolicy policy = ptx::cache_policy(params.eviction);
   tile::Cursor<Config::kStages> at;
   uint32_t offset = 32 * loader;  // of this warp's next keys, in the stage at the cursor
   const auto settle = [&] {
@@ -50,9 +52,9 @@ ATTENTILE_DEVICE void load_decode_stages(const DecodeParams& params, DecodeShare
         ptx::Mbarrier& full = take_room();
         if (loaded.live != 0) {
           tile::gather_rows<32>(tiles[0], offset, key.row(params.k, work.k_head),
-                                params.k.row_bytes);
+                                params.k.row_bytes, policy);
           tile::gather_rows<32>(tiles[1], offset, key.row(params.v, work.k_head),
-                                params.v.row_bytes);
+                                params.v.row_bytes, policy);
         }
         hand_over_copies(full);
       }

@@ -174,10 +174,6 @@ Status DecodePlan::map_sources(DecodeParams& params) const {
   const bool widens_in_place = is_wide(problem_) && has_fp8_cache(problem_);
   if (run_keys < kShortestRun || tokens < run_keys || slabs == 0 || widens_in_place) return {};
   params.run_keys = narrow(run_keys);
-  // Keys that nobody reads again soon had better not push the tables and the parts' sums out of L2.
-  // A pair of blocks stays close enough in step; a larger team drifts apart.
-  const bool reads_once = splitting_.units(splitting_.most_queries) <= 2 * problem_.k_heads;
-  params.eviction = reads_once ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
   const auto map = [&](const RowSource& source, int32_t row_bytes, ptx::TensorMap& target) {
     const auto wide = [](int64_t value) { return static_cast<uint64_t>(value); };
     const Strides& strides = source.strides;
@@ -216,6 +212,10 @@ Status DecodePlan::run(const AttentionTensors& tensors, void* workspace,
   ptx::Launch launch = base_launch(problem_, multiprocessors_, stream);
 
   DecodeParams params = make_decode_params(problem_, tensors, splitting_, kernel_.shape.width);
+  // Keys that nobody reads again soon had better not push the tables and the parts' sums out of L2.
+  // A pair of blocks stays close enough in step; a larger team drifts apart.
+  const bool reads_once = splitting_.units(splitting_.most_queries) <= 2 * problem_.k_heads;
+  params.eviction = reads_once ? ptx::Eviction::kFirst : ptx::Eviction::kNormal;
   ATTENTILE_TRY(map_sources(params));
   if (cuts_at_shares()) params.cut_units = part_of<CutUnit>(workspace, cut_units_offset_);
   params.part_rows = part_rows_;

@@ -13,6 +13,8 @@
 // Segments. With 512-wide keys in two segments, the rows may be the heads of several tokens.
 //
 // Pairs. Two blocks with neighbouring tiles of heads can share the widening of quantised keys.
+// Their loaders are the bound, so weights are announced for each half of the values, and at once
+// for the first.
 //
 // Bound. The tensor cores and the card's power.
 #pragma once
@@ -41,6 +43,7 @@ template <class Config>
 struct ManyHeadsShared {
   using Element = typename Config::Element;
   static constexpr int kTiles = WideCursor::kExtras;
+  static constexpr int kAnnouncements = kTiles * (Config::kPaired ? 2 : 1);
 
   SparseRing<Element> ring;
   tile::SharedTile<Element, Config::kHeads, kHalfChannels> first_queries;
@@ -54,7 +57,7 @@ struct ManyHeadsShared {
   float owed_factors[kTiles][Config::kHeads];   // to the output, before these weights
   float output_scales[kTiles][Config::kHeads];  // after them, if they are the work's last
   SparseHandOver<Config> hand_over;
-  ptx::Mbarrier weighted[kTiles];
+  ptx::Mbarrier weighted[kAnnouncements];
   ptx::Mbarrier queries_landed;
 
   ATTENTILE_DEVICE auto& half(const WideCursor& at, int index) {
@@ -91,6 +94,7 @@ class ManyHeadsScorer {
       finish_rows(params_.work(work));
       work = work_after<Config>(work, shared_.hand_over.note(at_));
       announce_weights();
+      if constexpr (Config::kPaired) announce_weights();
       at_.advance();
     }
   }
@@ -148,19 +152,11 @@ class ManyHeadsScorer {
     weighted_at_.advance();
   }
 
-  // A pair's loaders are its bound, so their next place had better come free before any wait.
-  ATTENTILE_DEVICE void wait_for_half(int half, bool& owes_weights) {
-    static_assert(!Config::kPaired || Config::kQuantised, "only those have fenced their weights");
-    if (Config::kPaired && owes_weights && !shared_.hand_over.is_full(at_, half)) {
-      announce_weights();
-      owes_weights = false;
-    }
-    shared_.hand_over.wait_full(at_, half);
-  }
-
   // The slower product, with Q in shared memory, comes first: the second half is the last to land.
   ATTENTILE_DEVICE void start_scores(Scores& scores, bool owes_weights) {
-    wait_for_half(0, owes_weights);
+    static_assert(!Config::kPaired || Config::kQuantised, "only those have fenced their weights");
+    if (Config::kPaired && owes_weights) announce_weights();
+    shared_.hand_over.wait_full(at_, 0);
     ptx::wgmma_fence();
     tile::start_a_bt(scores, shared_.first_queries.operand(), shared_.half(at_, 0).operand());
     const auto rope = shared_.ring.extras[at_.extra()].operand();
@@ -170,7 +166,7 @@ class ManyHeadsScorer {
       ptx::wgmma_fence();
       tile::start_a_bt(scores, rope_queries_, rope, true);
     }
-    wait_for_half(1, owes_weights);
+    shared_.hand_over.wait_full(at_, 1);
     tile::start_a_bt_in_two(scores, second_queries_, shared_.half(at_, 1), [&] {
       if (!Config::kQuantised && owes_weights) announce_weights();
     });
@@ -251,7 +247,7 @@ class ManyHeadsScorer {
   ManyHeadsShared<Config>& shared_;
   int first_row_;
   SparseCursor at_;
-  tile::Cursor<WideCursor::kExtras> weighted_at_;
+  tile::Cursor<ManyHeadsShared<Config>::kAnnouncements> weighted_at_;
   tile::Cursor<1> queries_at_;
   tile::OnlineSoftmax softmax_;
   float largest_[tile::kThreadRows];  // no call with segments asks for it
@@ -314,10 +310,14 @@ class ManyHeadsOutput {
     at_.advance();
   }
 
-  // Returns whether the tile is the work's last.
-  ATTENTILE_DEVICE bool add_tile(bool is_first) {
+  ATTENTILE_DEVICE void wait_for_weights() {
     ptx::mbarrier_wait(shared_.weighted[weighted_at_.stage()], weighted_at_.parity());
     weighted_at_.advance();
+  }
+
+  // Returns whether the tile is the work's last.
+  ATTENTILE_DEVICE bool add_tile(bool is_first) {
+    wait_for_weights();
     const bool ends_work = ptx::any_lane(shared_.hand_over.note(at_).ends_work != 0);
     const float* owed = shared_.owed_factors[at_.extra()];
     const float factors[] = {owed[tile::thread_row(0)], owed[tile::thread_row(1)]};
@@ -326,14 +326,20 @@ class ManyHeadsOutput {
     }
     output_.pin();
     const auto weights = shared_.ring.extras[at_.extra()].operand();
-    ptx::wgmma_fence();
-    ATTENTILE_UNROLL
-    for (int half = 0; half < 2; ++half) {
+    const auto start = [&](int half) {
       auto& values = shared_.half(at_, half).template columns<kQuarter>(warpgroup_ * kQuarter);
       tile::start_a_b(quarter(half), weights, values.operand());
-    }
-    tile::finish<1>(quarter(0));
+    };
+    ptx::wgmma_fence();
+    start(0);
+    if constexpr (!Config::kPaired) start(1);
+    tile::finish<Config::kPaired ? 0 : 1>(quarter(0));
     shared_.hand_over.release(at_, 0);
+    if constexpr (Config::kPaired) {
+      wait_for_weights();
+      ptx::wgmma_fence();
+      start(1);
+    }
     tile::finish<0>(quarter(1));
     return ends_work;
   }
@@ -405,7 +411,7 @@ class ManyHeadsOutput {
   ManyHeadsShared<Config>& shared_;
   int warpgroup_;
   SparseCursor at_;
-  tile::Cursor<WideCursor::kExtras> weighted_at_;
+  tile::Cursor<ManyHeadsShared<Config>::kAnnouncements> weighted_at_;
   tile::Accumulator<kHalfChannels> output_;
 };
 

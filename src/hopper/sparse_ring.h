@@ -108,10 +108,6 @@ class SparseHandOver {
     if (ptx::elect_one()) ptx::mbarrier_arrive_expecting(full, partner_bytes);
   }
 
-  ATTENTILE_DEVICE bool is_full(const WideCursor& at, int half) {
-    return pipeline_.is_full(at.half(half));
-  }
-
   // Afterwards products may read the half. A loader could not fence what has yet to land.
   ATTENTILE_DEVICE void wait_full(const WideCursor& at, int half) {
     pipeline_.wait_full(at.half(half));

@@ -9,7 +9,7 @@
 // for the last half tile, without which every load would be waited for.
 //
 // Barriers. Every consumer warp releases every half tile of K and V, so they come free in order.
-// The scorer alone releases Q. A block's weights are announced late, once most of the next block's
+// The scorer alone releases Q. A block's weights are announced late, once the next block's
 // Q·Kᵀ has been issued, so that their product with V keeps the tensor cores busy under its softmax.
 //
 // Bound. Memory up to 32 rows for each key head; from 64, the tensor cores and the card's power.

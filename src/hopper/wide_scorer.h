@@ -26,7 +26,8 @@ class WideScorer {
   ATTENTILE_DEVICE void run() {
     shared_.ring.for_each([&](const DecodeWork& work) {
       has_rows_ = ptx::any_lane(warp_row() < work.rows.size());
-      has_few_rows_ = ptx::any_lane(work.rows.size() <= Config::kRows / 2);
+      is_bound_by_memory_ =
+          ptx::any_lane(work.rows.size() <= Config::kRows / 2 && work.blocks.size() > kFewBlocks);
       take_queries();
       softmax_.clear();
       const float k_scale =
@@ -49,6 +50,7 @@ class WideScorer {
   using Element = typename Config::Element;
   using Scores = tile::Accumulator<Config::kKeys>;
   using Panel = tile::Operand<Element, tile::kPanelColumns>;
+  static constexpr int kFewBlocks = 8;  // are bound by latency
 
   ATTENTILE_DEVICE static int warp_row() { return tile::thread_row(0) / 16 * 16; }
   ATTENTILE_DEVICE static void sync() { ptx::named_barrier_sync(1, tile::kWarpgroupThreads); }
@@ -90,9 +92,9 @@ class WideScorer {
     }
   }
 
-  // Few rows are bound by memory, so their values' place had better come free before any wait.
+  // Where memory is the bound, the values' place had better come free before any wait.
   ATTENTILE_DEVICE void wait_for_half(int half, bool& owes_weights) {
-    if (has_few_rows_ && owes_weights &&
+    if (is_bound_by_memory_ && owes_weights &&
         (Config::kFp8 || !shared_.pipeline.is_full(at_.half(half)))) {
       ptx::fence_async_proxy();
       announce_weights();
@@ -120,9 +122,9 @@ class WideScorer {
     tile::start_a_bt(scores, extra_queries_, shared_.extras[at_.extra()].operand(), true);
     ptx::fence_async_proxy();
     wait_for_half(1, owes_weights);
-    tile::start_a_bt_in_two(scores, second_queries_, shared_.half(at_, 1), [&] {
-      if (owes_weights) announce_weights();
-    });
+    ptx::wgmma_fence();
+    tile::start_a_bt(scores, second_queries_, shared_.half(at_, 1).operand(), true);
+    if (owes_weights) announce_weights();
   }
 
   // Leaves the cursor at the tile that holds the block's values and weights.
@@ -188,7 +190,7 @@ class WideScorer {
   WideCursor at_;
   tile::Cursor<Shared::kExtras> weighted_at_;
   bool has_rows_ = false;  // this warp
-  bool has_few_rows_ = false;
+  bool is_bound_by_memory_ = false;
   tile::OnlineSoftmax softmax_;
   Panel extra_queries_;
   tile::Operand<Element, Config::kHalf> second_queries_;

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "ptx/host_types.h"
 #include "ptx/mbarrier.h"
 #include "ptx/thread.h"
 
@@ -15,6 +16,30 @@ ATTENTILE_DEVICE void copy_async(void* shared, uintptr_t global, bool exists) {
       "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
       "l"(global), "r"(exists ? 16 : 0)
       : "memory");
+}
+
+// An Eviction, as the card at hand encodes it.
+struct CachePolicy {
+  uint64_t bits;
+};
+
+ATTENTILE_DEVICE CachePolicy cache_policy(Eviction eviction) {
+  CachePolicy policy{};
+  if (eviction == Eviction::kFirst) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy.bits));
+  } else if (eviction == Eviction::kLast) {
+    asm("createpolicy.fractional.L2::evict_last.b64 %0;" : "=l"(policy.bits));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy.bits));
+  }
+  return policy;
+}
+
+ATTENTILE_DEVICE void copy_async(void* shared, uintptr_t global, bool exists, CachePolicy policy) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
+                   shared_address(shared)),
+               "l"(global), "r"(exists ? 16 : 0), "l"(policy.bits)
+               : "memory");
 }
 
 // One of the barrier's expected arrivals, made when all of this thread's copies so far have landed.

@@ -20,7 +20,7 @@ struct alignas(128) TensorMap {
   std::array<uint64_t, 16> opaque;
 };
 
-// How readily L2 gives up what a TMA load has brought in.
+// How readily L2 gives up what a load has brought in.
 enum class Eviction : uint64_t {
   kNormal = 0x1000000000000000,
   kFirst = 0x12F0000000000000,

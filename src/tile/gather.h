@@ -18,9 +18,10 @@ ATTENTILE_DEVICE bool moves_chunk(int lane, int first) {
 }
 
 // With kWhole, every row exists and fills the tile's width.
-template <int kCount, int kSpread, bool kWhole, class Element, int kRows, int kColumns>
+template <int kCount, int kSpread, bool kWhole, class Element, int kRows, int kColumns,
+          class... Policy>
 ATTENTILE_DEVICE void copy_rows(SharedTile<Element, kRows, kColumns>& tile, int first_row,
-                                const void* own_row, int bytes) {
+                                const void* own_row, int bytes, Policy... policy) {
   constexpr int kChunks = kColumns / 8 / kSpread;
   constexpr int kBatch =
       kWhole && kCount % 16 == 0 ? 4 : 2;  // fours of rows whose shuffles overlap
@@ -42,7 +43,7 @@ ATTENTILE_DEVICE void copy_rows(SharedTile<Element, kRows, kColumns>& tile, int 
       for (int chunk = 0; chunk < kChunks; chunk += 8) {
         if (!moves_chunk<kChunks>(lane, chunk)) continue;
         ptx::copy_async(target + kSpread * chunk * kRows, sources[i] + 16 * (lane % 8) + 16 * chunk,
-                        kWhole || 16 * chunk < reach);
+                        kWhole || 16 * chunk < reach, policy...);
       }
     }
   }
@@ -51,14 +52,15 @@ ATTENTILE_DEVICE void copy_rows(SharedTile<Element, kRows, kColumns>& tile, int 
 // Eight lanes move 128 bytes of a row. With kSpread 2, each chunk is followed by a free one.
 //
 // Lane r gives the address of row r, or null for zeros. Zeros also follow a row's first `bytes`.
-template <int kCount, int kSpread = 1, class Element, int kRows, int kColumns>
+// A ptx::CachePolicy may come last.
+template <int kCount, int kSpread = 1, class Element, int kRows, int kColumns, class... Policy>
 ATTENTILE_DEVICE void gather_rows(SharedTile<Element, kRows, kColumns>& tile, int first_row,
-                                  const void* own_row, int bytes) {
+                                  const void* own_row, int bytes, Policy... policy) {
   const bool lacks_row = own_row == nullptr && (kCount == 32 || ptx::lane_index() < kCount);
   if (ptx::any_lane(lacks_row || bytes < 2 * kColumns / kSpread)) {
-    copy_rows<kCount, kSpread, false>(tile, first_row, own_row, bytes);
+    copy_rows<kCount, kSpread, false>(tile, first_row, own_row, bytes, policy...);
   } else {
-    copy_rows<kCount, kSpread, true>(tile, first_row, own_row, bytes);
+    copy_rows<kCount, kSpread, true>(tile, first_row, own_row, bytes, policy...);
   }
 }
 

@@ -16,6 +16,8 @@ struct CopyParams {
   const int* in;
   int* out;
   bool by_barrier;
+  bool has_policy = false;
+  ptx::Eviction eviction = ptx::Eviction::kNormal;
 };
 
 // The first warp copies, but for every third chunk, and the second reads.
@@ -30,8 +32,12 @@ ATTENTILE_KERNEL(64) void copy_chunks(CopyParams params) {
     const int* source = params.in + 4 * (31 - lane);
     const bool exists = lane % 3 != 0;
     ptx::prefetch_to_l2(source);
-    ptx::copy_async(&shared.chunks[lane], exists ? reinterpret_cast<uintptr_t>(source) : 16,
-                    exists);
+    const uintptr_t address = exists ? reinterpret_cast<uintptr_t>(source) : 16;
+    if (params.has_policy) {
+      ptx::copy_async(&shared.chunks[lane], address, exists, ptx::cache_policy(params.eviction));
+    } else {
+      ptx::copy_async(&shared.chunks[lane], address, exists);
+    }
     if (params.by_barrier) return ptx::arrive_after_copies(shared.barrier);
     ptx::wait_for_copies();
     return ptx::mbarrier_arrive(shared.barrier);
@@ -49,6 +55,19 @@ TEST_F(AsyncCopy, CopiesOrZeroesAChunkForEachThread) {
     EXPECT_EQ(out.read(), tabulate(128, [](int i) {
                 return i / 4 % 3 == 0 ? 0 : 1 + 4 * (31 - i / 4) + i % 4;
               }));
+  }
+}
+
+TEST_F(AsyncCopy, ACachePolicyChangesNoByte) {
+  const DeviceArray in(tabulate(128, [](int i) { return 1 + i; }));
+  const DeviceArray<int> plain(128);
+  run<copy_chunks>({1, 64, sizeof(Staging)}, CopyParams{in.data(), plain.data(), true});
+  for (const auto eviction :
+       {ptx::Eviction::kNormal, ptx::Eviction::kFirst, ptx::Eviction::kLast}) {
+    const DeviceArray<int> out(128);
+    run<copy_chunks>({1, 64, sizeof(Staging)},
+                     CopyParams{in.data(), out.data(), true, true, eviction});
+    EXPECT_EQ(out.read(), plain.read());
   }
 }
 
