@@ -298,7 +298,7 @@ bool should_fuse(const AttentionProblem& problem, const Choice<BackwardKernel>& 
     return false;
   if (!is_hopper(problem.backend)) return by_queries.mean_columns >= 200;
   // Wider heads have larger sums to clear and convert, and fewer exponentials to spare.
-  return by_queries.mean_columns >= (sum_columns == 64 ? 300 : 800);
+  return by_queries.mean_columns >= (sum_columns == 64 ? 450 : 650);
 }
 
 Status choose_passes(const AttentionProblem& problem, const ptx::DeviceInfo& device,

@@ -27,8 +27,9 @@ struct NarrowConfig {
   static constexpr int kStepKeys = kKeys / kWarps;
   static constexpr int kStages = 3;
   static constexpr int kWords = kKeys / 32;  // of live bits
-  // Without TMA, three cannot issue the copies fast enough.
-  static constexpr int kLoaders = lesser(kHopper ? 3 : 4, kStages* kWords);
+  // Without TMA, three cannot issue the copies fast enough. More than the ring's words could lap a
+  // barrier.
+  static constexpr int kLoaders = lesser(kHopper ? 3 : 4, (kStages * kWords));
   static constexpr int kFirstConsumer = 1 + kLoaders;
   static constexpr int kThreads = (kFirstConsumer + kWarps) * tile::kWarpThreads;
   static_assert(kStepKeys == 16 || kStepKeys == 32);

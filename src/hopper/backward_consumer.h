@@ -280,14 +280,13 @@ class BackwardConsumer {
                                             const Offsets& offsets) {
     const float scale = params_.score.scale;
     const bool is_unusual = ptx::any_lane(block_.has(Block::kPartial) || has_huge_lse());
-    // Short rows have many partial blocks, whose masks had better be made under the product.
     tile::ElementMask<kColumns> mask;
-    if (!Config::kFused && is_unusual) mask = position_mask();
+    if (Config::kMasksEarly && is_unusual) mask = position_mask();
     tile::finish<Config::kAddsTerms ? 2 : Config::kMakesScoring ? 1 : 0>(weights);
     bool subtracts_lse = false;
     // One branch for both, since each costs the usual block as much as a dozen instructions.
     if (is_unusual) {
-      if constexpr (Config::kFused) mask = position_mask();
+      if constexpr (!Config::kMasksEarly) mask = position_mask();
       mask.apply(weights, -kInfinity);
       subtracts_lse = ptx::any_lane(has_huge_lse());
       if (subtracts_lse) {

@@ -47,6 +47,10 @@ struct BackwardConfig : TileConfig<Row> {
   static constexpr bool kOverlaysMixing = kHoldsPanel && !kFreesMixing;
   static_assert(!kOverlaysMixing || (kRowStages == 1 && Row::kShape.tile.columns == 64));
 
+  // Where partial blocks are common, their masks are made under the product. That costs the others
+  // a branch.
+  static constexpr bool kMasksEarly = !kFused || Row::kShape.tile.custom;
+
   // At head size 64 the exponentials take long, so the consumers take turns at them, and one's run
   // under the others' products. A fused kernel's fall out of step by themselves.
   static constexpr bool kTakesTurns =
@@ -130,7 +134,8 @@ struct BackwardShared {
   static constexpr int kRowLoads = Config::kFindsStatistics ? 3 : Config::kMakesScoring ? 2 : 1;
   static constexpr int kColumnLoads = 2;
 
-  // An overlaid V starts in the second buffer of dS, and goes on behind it.
+  // An overlaid V lies in the second buffer of dS and in a third. That needs no barrier, since a
+  // warp's dS overwrites only the rows of V that it has itself moved to registers.
   ATTENTILE_DEVICE RowMixing* row_mixing() {
     if constexpr (Config::kOverlaysMixing) {
       return reinterpret_cast<RowMixing*>(&d_scores[1]);

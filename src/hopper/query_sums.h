@@ -59,6 +59,7 @@ class QuerySumsMaker {
     meanwhile();
     ptx::fence_async_proxy();
     tile::finish<0>(terms);
+    // No sooner, since this also frees the buffer that the product has read.
     ptx::mbarrier_arrive_as_warp(shared_.d_scores_stored[stored_at_.stage()]);
     stored_at_.advance();
     if (exists) send(terms, earlier_row_);

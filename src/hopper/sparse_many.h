@@ -7,8 +7,8 @@
 // A tile's weights take the place of its rotated channels.
 //
 // Barriers. The output warps release a tile, since they finish with it last. Its weights are
-// announced late, once most of the next tile's Q·Kᵀ has been issued, so that their product with the
-// values keeps the tensor cores busy under that tile's softmax.
+// announced late, once most or all of the next tile's Q·Kᵀ has been issued, so that their product
+// with the values keeps the tensor cores busy under that tile's softmax.
 //
 // Segments. With 512-wide keys in two segments, the rows may be the heads of several tokens.
 //

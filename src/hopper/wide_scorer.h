@@ -26,16 +26,20 @@ class WideScorer {
   ATTENTILE_DEVICE void run() {
     shared_.ring.for_each([&](const DecodeWork& work) {
       has_rows_ = ptx::any_lane(warp_row() < work.rows.size());
-      is_bound_by_memory_ =
-          ptx::any_lane(work.rows.size() <= Config::kRows / 2 && work.blocks.size() > kFewBlocks);
+      has_few_rows_ = ptx::any_lane(work.rows.size() <= Config::kRows / 2);
       take_queries();
       softmax_.clear();
       const float k_scale =
           Config::kFp8 ? cache_scale(params_.k_scale, work.sequence.batch, work.k_head) : 1;
       const Range blocks{ptx::shuffle(work.blocks.begin, 0), ptx::shuffle(work.blocks.end, 0)};
+      const bool is_usual = has_usual_blocks(work);
       int32_t block = blocks.begin;
       while (true) {
-        weigh(work, block, block > blocks.begin, k_scale);
+        if (is_usual && block > blocks.begin && is_plain_when_landed()) {
+          weigh<true>(work, block, true, k_scale);
+        } else {
+          weigh<false>(work, block, block > blocks.begin, k_scale);
+        }
         if (++block == blocks.end) break;
         at_.advance();
       }
@@ -50,7 +54,6 @@ class WideScorer {
   using Element = typename Config::Element;
   using Scores = tile::Accumulator<Config::kKeys>;
   using Panel = tile::Operand<Element, tile::kPanelColumns>;
-  static constexpr int kFewBlocks = 8;  // are bound by latency
 
   ATTENTILE_DEVICE static int warp_row() { return tile::thread_row(0) / 16 * 16; }
   ATTENTILE_DEVICE static void sync() { ptx::named_barrier_sync(1, tile::kWarpgroupThreads); }
@@ -92,9 +95,10 @@ class WideScorer {
     }
   }
 
-  // Where memory is the bound, the values' place had better come free before any wait.
+  // Few rows are bound by memory, so their values' place had better come free before any wait.
+  template <bool kUsual = false>
   ATTENTILE_DEVICE void wait_for_half(int half, bool& owes_weights) {
-    if (is_bound_by_memory_ && owes_weights &&
+    if (!kUsual && has_few_rows_ && owes_weights &&
         (Config::kFp8 || !shared_.pipeline.is_full(at_.half(half)))) {
       ptx::fence_async_proxy();
       announce_weights();
@@ -103,17 +107,36 @@ class WideScorer {
     shared_.pipeline.wait_full(at_.half(half));
   }
 
+  // Whether its plain blocks may take the kUsual path, which has none of the others' branches. The
+  // scorer's own instructions set a step's time.
+  ATTENTILE_DEVICE bool has_usual_blocks(const DecodeWork& work) const {
+    return !Config::kFp8 &&
+           ptx::any_lane(params_.values_are_keys && params_.run_keys > 0 &&
+                         !params_.scales_scores && work.rows.size() == Config::kRows);
+  }
+
+  ATTENTILE_DEVICE bool is_plain() const {
+    const auto& keys = shared_.keys[at_.extra()];
+    return ptx::any_lane((keys[0].is_plain & keys[1].is_plain) != 0);
+  }
+
+  ATTENTILE_DEVICE bool is_plain_when_landed() {
+    shared_.pipeline.wait_full(at_.half(0));
+    return is_plain();
+  }
+
   // The slower product, with Q in shared memory, comes first: the second half is the last to land.
   // It also hides the fence for the block before's weights.
+  template <bool kUsual>
   ATTENTILE_DEVICE void start_scores(Scores& scores, bool owes_weights) {
-    wait_for_half(0, owes_weights);
+    if constexpr (!kUsual) wait_for_half(0, owes_weights);
     const auto& keys = shared_.keys[at_.extra()];
     if constexpr (Config::kFp8) {
       tile::widen_rows<16>(shared_.extras[at_.extra()], warp_row());
       widen_halves();
       ptx::fence_async_proxy();
       sync();
-    } else if (!goes_by_tma(params_, {keys[0].live & keys[1].live, 0})) {
+    } else if (!kUsual && !goes_by_tma(params_, {keys[0].live & keys[1].live, 0})) {
       wait_for_half(1, owes_weights);
       ptx::fence_async_proxy();
     }
@@ -121,28 +144,29 @@ class WideScorer {
     tile::start_a_bt(scores, shared_.first_queries.operand(), shared_.half(at_, 0).operand());
     tile::start_a_bt(scores, extra_queries_, shared_.extras[at_.extra()].operand(), true);
     ptx::fence_async_proxy();
-    wait_for_half(1, owes_weights);
+    wait_for_half<kUsual>(1, owes_weights);
     ptx::wgmma_fence();
     tile::start_a_bt(scores, second_queries_, shared_.half(at_, 1).operand(), true);
     if (owes_weights) announce_weights();
   }
 
   // Leaves the cursor at the tile that holds the block's values and weights.
+  template <bool kUsual>
   ATTENTILE_DEVICE void weigh(const DecodeWork& work, int32_t block, bool follows_another,
                               float k_scale) {
     Scores scores;
-    start_scores(scores, follows_another);
+    start_scores<kUsual>(scores, follows_another);
     // The output warps keep a tile of values until these weights have been used.
-    if (params_.values_are_keys) shared_.release(at_);
+    if (kUsual || params_.values_are_keys) shared_.release(at_);
     const auto& keys = shared_.keys[at_.extra()];
-    const bool is_plain = ptx::any_lane((keys[0].is_plain & keys[1].is_plain) != 0);
+    const bool only_scales = kUsual || is_plain();
     tile::finish<0>(scores);
 
     // A warp without rows leaves zeros, which draw the least power.
     tile::Operand<Element, Config::kKeys> weights;
-    if (has_rows_) {
-      if (is_plain) {
-        scale_plain_scores(scores, params_, k_scale);
+    if (kUsual || has_rows_) {
+      if (only_scales) {
+        if constexpr (!kUsual) scale_plain_scores(scores, params_, k_scale);
       } else {
         ATTENTILE_UNROLL
         for (int word = 0; word < Config::kLoaders; ++word) {
@@ -155,7 +179,7 @@ class WideScorer {
     } else {
       weights = {};
     }
-    if (!params_.values_are_keys) {
+    if (!kUsual && !params_.values_are_keys) {
       shared_.release(at_);
       at_.advance();
       shared_.wait_for(at_);
@@ -190,7 +214,7 @@ class WideScorer {
   WideCursor at_;
   tile::Cursor<Shared::kExtras> weighted_at_;
   bool has_rows_ = false;  // this warp
-  bool is_bound_by_memory_ = false;
+  bool has_few_rows_ = false;
   tile::OnlineSoftmax softmax_;
   Panel extra_queries_;
   tile::Operand<Element, Config::kHalf> second_queries_;

@@ -44,6 +44,7 @@ TEST_P(Gradient, SumsOverSeveralTilesOfEachSide) {
   for (const int deterministic : {0, 1}) {
     problem.deterministic = deterministic;
     Call call(problem);
+    EXPECT_TRUE(fuses_where_it_may(call.problem));
     EXPECT_TRUE(both_passes_match(call)) << "deterministic " << deterministic;
   }
 }

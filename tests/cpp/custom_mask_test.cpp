@@ -12,10 +12,10 @@ namespace attentile::test {
 namespace {
 
 constexpr int32_t kQueries = 150;
-constexpr int32_t kKeys = 330;
+constexpr int32_t kKeys = 460;
 constexpr int32_t kSize = 64;
 constexpr int32_t kDown = 3;
-constexpr int32_t kAcross = 6;
+constexpr int32_t kAcross = 8;
 constexpr int32_t kPatterns = 2;
 
 // Each sequence has its own two ranges for each query, and its own blocks.
@@ -86,6 +86,7 @@ TEST_P(CustomMask, BothPassesMatchTheReference) {
     problem.deterministic = deterministic;
     Call call(sized());
     masks.give_to(call);
+    EXPECT_TRUE(fuses_where_it_may(call.problem));
     EXPECT_EQ(call.run(Plan(call.problem), 0), call.run());
     Backward backward(call);
     backward.run();

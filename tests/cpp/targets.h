@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <ostream>
+#include <string>
 #include <vector>
 
 #include "support.h"
@@ -26,6 +27,12 @@ inline std::vector<Target> built_targets() {
     targets.push_back({"emulated_portable", ATTENTILE_BACKEND_EMULATED_PORTABLE, ""});
   }
   return targets;
+}
+
+// For tests whose rows are meant to be long enough for a GPU's fused backward kernel.
+inline bool fuses_where_it_may(const Problem& problem) {
+  const bool fuses = GradientPlan(problem).describe().find("_all_") != std::string::npos;
+  return fuses == (problem.backend != ATTENTILE_BACKEND_CPU && problem.deterministic == 0);
 }
 
 class Backend : public testing::TestWithParam<Target> {
