@@ -40,11 +40,12 @@ TEST_P(Gradient, SumsOverSeveralTilesOfEachSide) {
   problem.batch = problem.causal = 1;
   problem.q_tokens = 290;
   problem.k_tokens = 600;
-  problem.head_dim = problem.value_dim = 8;
+  problem.head_dim = problem.value_dim = 56;
   for (const int deterministic : {0, 1}) {
     problem.deterministic = deterministic;
     Call call(problem);
-    EXPECT_TRUE(fuses_where_it_may(call.problem));
+    EXPECT_EQ(has_fused_backward(call.problem),
+              problem.backend != ATTENTILE_BACKEND_CPU && deterministic == 0);
     EXPECT_TRUE(both_passes_match(call)) << "deterministic " << deterministic;
   }
 }

@@ -86,7 +86,8 @@ TEST_P(CustomMask, BothPassesMatchTheReference) {
     problem.deterministic = deterministic;
     Call call(sized());
     masks.give_to(call);
-    EXPECT_TRUE(fuses_where_it_may(call.problem));
+    EXPECT_EQ(has_fused_backward(call.problem),
+              problem.backend == ATTENTILE_BACKEND_EMULATED_HOPPER && deterministic == 0);
     EXPECT_EQ(call.run(Plan(call.problem), 0), call.run());
     Backward backward(call);
     backward.run();

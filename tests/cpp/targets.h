@@ -29,10 +29,8 @@ inline std::vector<Target> built_targets() {
   return targets;
 }
 
-// For tests whose rows are meant to be long enough for a GPU's fused backward kernel.
-inline bool fuses_where_it_may(const Problem& problem) {
-  const bool fuses = GradientPlan(problem).describe().find("_all_") != std::string::npos;
-  return fuses == (problem.backend != ATTENTILE_BACKEND_CPU && problem.deterministic == 0);
+inline bool has_fused_backward(const Problem& problem) {
+  return GradientPlan(problem).describe().find("_all_") != std::string::npos;
 }
 
 class Backend : public testing::TestWithParam<Target> {
