@@ -22,6 +22,13 @@ ATTENTILE_DEVICE void load_decode_stages(const DecodeParams& params, DecodeShare
   const auto settle = [&] {
     for (; offset >= Config::kKeys; offset -= Config::kKeys) at.advance();
   };
+  const auto gather = [&](auto& tile, const void* row, int bytes) {
+    if constexpr (Config::kHopper) {
+      tile::gather_rows<32>(tile, offset, row, bytes);  // ptxas would misencode a policy here
+    } else {
+      tile::gather_rows<32>(tile, offset, row, bytes, policy);
+    }
+  };
   uint32_t carried = offset;  // the same, from the start of the next work
   settle();
   shared.ring.for_each([&](const DecodeWork& posted) {
@@ -51,10 +58,8 @@ ATTENTILE_DEVICE void load_decode_stages(const DecodeParams& params, DecodeShare
       if (gathers) {
         ptx::Mbarrier& full = take_room();
         if (loaded.live != 0) {
-          tile::gather_rows<32>(tiles[0], offset, key.row(params.k, work.k_head),
-                                params.k.row_bytes, policy);
-          tile::gather_rows<32>(tiles[1], offset, key.row(params.v, work.k_head),
-                                params.v.row_bytes, policy);
+          gather(tiles[0], key.row(params.k, work.k_head), params.k.row_bytes);
+          gather(tiles[1], key.row(params.v, work.k_head), params.v.row_bytes);
         }
         hand_over_copies(full);
       }

@@ -35,6 +35,8 @@ ATTENTILE_DEVICE CachePolicy cache_policy(Eviction eviction) {
   return policy;
 }
 
+// ptxas 13.0 can turn this into an illegal instruction, so test_machine_code.py checks each kernel
+// that uses it.
 ATTENTILE_DEVICE void copy_async(void* shared, uintptr_t global, bool exists, CachePolicy policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(
                    shared_address(shared)),
