@@ -68,6 +68,11 @@ def test_rows_that_are_behind_are_named_apart_from_those_at_a_ceiling():
     ]
 
 
+def test_a_row_just_behind_is_not_rounded_up_to_level():
+    row = result_of("mla-decode-h128", {"attentile": 273.4, "flashmla": 267.8})
+    assert standing([row])[1] == "Under 0.98×: mla-decode-h128 (0.979×)."
+
+
 @pytest.mark.parametrize(("backend", "best_peer"), [("hopper", "fa3"), ("portable", None)])
 def test_only_hoppers_kernels_are_set_against_recorded_times(backend, best_peer, monkeypatch):
     monkeypatch.setenv("ATTENTILE_BACKEND", backend)

@@ -28,7 +28,9 @@ def standing(results: Sequence[Result]) -> list[str]:
     behind = [(row, speedup) for row, speedup in counted if speedup < _LEVEL]
     for at_ceiling, which in ((False, ""), (True, f", but at {CEILING_SHARE:.0%} of a ceiling")):
         rows = [
-            f"{row.id} ({x:.3f}×)" for row, x in behind if row.is_at_ceiling(OURS) == at_ceiling
+            f"{row.id} ({min(x, _LEVEL - 0.001):.3f}×)"  # Never rounded up to the level.
+            for row, x in behind
+            if row.is_at_ceiling(OURS) == at_ceiling
         ]
         if rows:
             sentences.append(f"Under {_LEVEL}×{which}: {', '.join(rows)}.")
